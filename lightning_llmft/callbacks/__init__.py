@@ -1,0 +1,1 @@
+"""The public callbacks: arguments, checkpoint state and logging."""

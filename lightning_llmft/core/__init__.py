@@ -1,0 +1,1 @@
+"""Errors, records, bit views and checksums."""

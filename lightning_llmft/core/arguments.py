@@ -1,0 +1,51 @@
+"""Argument checks that report every problem at once."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+from lightning_llmft.core.errors import ConfigurationError
+
+
+class Problems:
+    """Collects what is wrong with the arguments of ``owner``; leaving the ``with`` block raises them."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._found: list[str] = []
+
+    def __enter__(self) -> "Problems":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None and self._found:
+            raise ConfigurationError(f"{self._owner}: " + "; ".join(self._found) + ".")
+
+    def require(self, holds: object, problem: str) -> None:
+        if not holds:
+            self._found.append(problem)
+
+    def integer(self, name: str, value: object, minimum: int, *, optional: bool = False) -> None:
+        if optional and value is None:
+            return
+        valid = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
+        self.require(valid, f"`{name}` must be an integer of at least {minimum}, got {value!r}")
+
+    def positive(
+        self, name: str, value: object, maximum: float = math.inf, *, optional: bool = False
+    ) -> None:
+        if optional and value is None:
+            return
+        valid = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= maximum
+        limit = "" if maximum == math.inf else f" and at most {maximum:g}"
+        self.require(valid, f"`{name}` must be a number above 0{limit}, got {value!r}")
+
+    def one_of(self, name: str, value: object, allowed: Iterable[str]) -> None:
+        options = list(allowed)
+        if value not in options:
+            near = difflib.get_close_matches(str(value), options, n=1)
+            hint = f" (did you mean {near[0]!r}?)" if near else ""
+            self._found.append(
+                f"`{name}` must be one of {', '.join(map(repr, options))}, got {value!r}{hint}"
+            )

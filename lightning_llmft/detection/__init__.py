@@ -1,0 +1,1 @@
+"""Statistics that make a step suspect."""

@@ -1,0 +1,1 @@
+"""One protected optimizer step. Knows no framework."""

@@ -1,0 +1,1 @@
+"""The causal-LM module and data module behind the recipes."""

@@ -1,0 +1,1 @@
+"""One adapter a framework; the only place for private framework APIs."""

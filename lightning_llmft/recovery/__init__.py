@@ -1,0 +1,1 @@
+"""The parts that proof by re-execution is built from."""
