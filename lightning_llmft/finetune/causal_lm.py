@@ -60,6 +60,8 @@ class CausalLM(LightningModule):
         # transformers infers the loss from the class name, and warns about GPT-2's.
         self.model.loss_type = "ForCausalLM"
         if activation_checkpointing:
+            if not self.model.supports_gradient_checkpointing:
+                raise ConfigurationError(f"CausalLM: {model!r} does not support `activation_checkpointing`.")
             # transformers renamed the method within the supported range of versions.
             enable = getattr(self.model, "activation_checkpointing_enable", None)
             (enable or self.model.gradient_checkpointing_enable)()
@@ -129,7 +131,7 @@ class CausalLM(LightningModule):
         if "state_dict" in checkpoint and _shapes(checkpoint["state_dict"]) != _shapes(self.state_dict()):
             raise ConfigurationError(
                 f"The checkpoint holds model {saved.get('model')!r} with lora_rank {saved.get('lora_rank')}, "
-                f"which does not fit model {self.hparams['model']!r} with lora_rank {self.hparams['lora_rank']}."
+                f"not {self.hparams['model']!r} with lora_rank {self.hparams['lora_rank']}."
             )
         # load_from_checkpoint has no trainer: it starts a new run, which follows the caller's seed.
         if self._trainer is not None:

@@ -15,7 +15,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = "Unpack an archive first, and export a spreadsheet as CSV."
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -29,7 +28,7 @@ def read_text(path: Path, encoding: str | None) -> str:
             f"{path}: the file is over the limit of {MAX_BYTES >> 20} MiB, as all data is held in memory."
         )
     if raw.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF-")):
-        raise ConfigurationError(f"{path}: this is not a text file. {_NOT_TEXT}")
+        raise ConfigurationError(f"{path}: not a text file. Unpack an archive; export a spreadsheet as CSV.")
     marked = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
     encoding = marked or encoding or _unmarked_encoding(raw)
     try:
@@ -42,7 +41,7 @@ def read_text(path: Path, encoding: str | None) -> str:
         ) from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigurationError(f"{path}, line {line}: a NUL byte, so this is not a text file. {_NOT_TEXT}")
+        raise ConfigurationError(f"{path}, line {line}: a NUL byte, so the file is damaged or is not text.")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files joined with `cat` keep a byte-order mark at each seam; DOS tools end a file with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")

@@ -2,7 +2,7 @@
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners import lora
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -33,7 +33,7 @@ def merged_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
         if ".lora_" not in key
     }
     for name, module in model.named_modules():
-        if isinstance(module, LoraLayer):
+        if isinstance(module, lora.Linear):
             base = weights[f"{name}.weight"]
             weights[f"{name}.weight"] = (base + module.get_delta_weight(_ADAPTER)).to(base.dtype)
     return weights

@@ -47,6 +47,8 @@ def read_rows(
         return [Row(source, f"topic {name}", {"text": text}) for name, text in topics.items()]
 
     text = read_text(path, encoding)
+    if suffix in _JSON | _TABLE and (fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)):
+        text = fenced[1]  # Data pasted from a chat keeps its Markdown fence.
     if suffix in _JSON or (suffix not in _TABLE and re.match(r'\s*(\[\s*)?\{\s*"', text)):
         return json_rows(source, text)
     # A spreadsheet saved as text is a tab-separated table named .txt.

@@ -9,6 +9,7 @@ from lightning_llmft.finetune.decoding import MAX_BYTES
 from lightning_llmft.finetune.rows import Row, field_key, matching_layouts, no_layout
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 20  # lines
 
 
@@ -19,6 +20,11 @@ def table_rows(source: str, text: str, fields: Sequence[str] | None, notes: list
     lines = text.split("\n", _HEADER_WITHIN)
     at, delimiter = _find_header(source, lines[:_HEADER_WITHIN], fields)
     header = _keys(lines[at], delimiter)
+    width = max(index + 1 for index, key in enumerate(header) if key)
+    if len(header) == 1:
+        # A spreadsheet that separates with semicolons leaves the commas of a single column unquoted.
+        delimiter = _NO_DELIMITER
+        notes.append(f"The header on line {at + 1} has one column, so rows are not split.")
     if any(line.strip(_DELIMITERS + " ") and not line.startswith("sep=") for line in lines[:at]):
         notes.append(f"Skipped what is above the header on line {at + 1}.")
 
@@ -29,7 +35,6 @@ def table_rows(source: str, text: str, fields: Sequence[str] | None, notes: list
         if [field_key(cell) for cell in cells] == header:
             repeated += 1
             continue
-        width = max(index + 1 for index, key in enumerate(header) if key)
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ConfigurationError(
                 f"{source}, line {line}: the header has {width} columns and this row has {len(cells)}. "

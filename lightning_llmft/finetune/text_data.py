@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.finetune.batches import ResumableLoader, Sample, collate
+from lightning_llmft.finetune.batches import ResumableLoader, Sample, Samples, collate
 from lightning_llmft.finetune.examples import read_examples
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_tokenizer
 from lightning_llmft.finetune.sources import DEFAULT_SOURCE, read_rows
@@ -88,8 +88,8 @@ class TextData(LightningDataModule):
         self.subset = subset
         self.split = split
         self.summary = ""
-        self._training: list[Sample] = []
-        self._validation: list[Sample] = []
+        self._training = Samples()
+        self._validation = Samples()
 
     def setup(self, stage: str = "fit") -> None:
         if self._training:
@@ -111,8 +111,8 @@ class TextData(LightningDataModule):
         count = min(wanted, self.max_held_out, len(samples) - 1)
         # The split ignores `seed`, so that runs with different seeds are scored on the same text.
         order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0)).tolist()
-        self._validation = [samples[index] for index in sorted(order[:count])]
-        self._training = [samples[index] for index in sorted(order[count:])]
+        self._validation = Samples(samples[index] for index in sorted(order[:count]))
+        self._training = Samples(samples[index] for index in sorted(order[count:]))
         sizes = f"{self.source}: {len(self._training):,} sequences to train on, {count:,} held out."
         self.summary = "\n  ".join([sizes, *notes])
         rank_zero_info(self.summary)
@@ -121,27 +121,27 @@ class TextData(LightningDataModule):
         self.setup()
         # This sampler's order depends on the seed and the epoch alone, so it serves one device as well.
         sampler: DistributedSampler[int] = DistributedSampler(
-            self._training,  # type: ignore[arg-type]
+            self._training,
             num_replicas=self.trainer.world_size if self.trainer else 1,
             rank=self.trainer.global_rank if self.trainer else 0,
             seed=self.seed,
         )
-        return self._loader(ResumableLoader, self._training, sampler=sampler)
+        loader = ResumableLoader(self._training, sampler=sampler, **self._loader_options())
+        loader.trainer = self.trainer
+        return loader
 
     def val_dataloader(self) -> DataLoader[Sample]:
         self.setup()
-        return self._loader(DataLoader, self._validation)
+        return DataLoader(self._validation, **self._loader_options())
 
-    def _loader(self, kind: type[DataLoader], samples: Any, **options: Any) -> DataLoader[Sample]:
-        return kind(
-            samples,
-            batch_size=self.batch_size,
-            num_workers=self.num_workers,
-            collate_fn=collate,
+    def _loader_options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "num_workers": self.num_workers,
+            "collate_fn": collate,
             # Without a generator of its own, each pass draws from the global RNG and so shifts dropout.
-            generator=torch.Generator().manual_seed(self.seed),
-            **options,
-        )
+            "generator": torch.Generator().manual_seed(self.seed),
+        }
 
 
 def _are_names(fields: object) -> bool:

@@ -1,0 +1,159 @@
+"""``llmft fit --config recipes/gpt2.yaml``: LightningCLI around CausalLM and TextData."""
+
+import contextlib
+import difflib
+import re
+import shlex
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lightning_llmft.cli.run_folder import new_run_folder
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.finetune import CausalLM, TextData
+
+# Lightning's warnings about things that this command does on purpose, or that a user cannot act on.
+_NOISE = (
+    "LightningCLI's args parameter",
+    "Experiment logs directory .* exists and is not empty",
+    "The dirpath has changed",
+    "Total length of `DataLoader` across ranks is zero",
+    ".* does not have many workers",
+    ".*LeafSpec",
+)
+
+
+def run(argv: list[str]) -> int:
+    with warnings.catch_warnings():
+        for message in _NOISE:
+            warnings.filterwarnings("ignore", message)
+        _RecipeCLI(argv).fit()
+    return 0
+
+
+class _RecipeCLI(LightningCLI):
+    def __init__(self, argv: list[str]) -> None:
+        super().__init__(
+            CausalLM,
+            TextData,
+            args=argv,
+            run=False,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "llmft fit", "description": "Fine-tunes a causal language model."},
+            trainer_defaults={"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 1},
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--out", default="runs/fit", help="Each run writes to a new folder in this one.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
+        parser.link_arguments("model.model", "data.tokenizer")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except UnicodeDecodeError as error:
+            raise ConfigurationError("The config is not UTF-8 text. Save it as UTF-8.") from error
+
+    def before_instantiate_classes(self) -> None:
+        trainer = self.config.trainer
+        if trainer.default_root_dir is not None:
+            raise ConfigurationError("Set `out` in place of `trainer.default_root_dir`.")
+        if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
+            trainer.max_epochs = 1  # Lightning's own default is a thousand.
+        if self.config.ckpt_path is not None:
+            _check_checkpoint(Path(self.config.ckpt_path), trainer.max_steps)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.datamodule.setup()  # Bad data should not leave a folder behind.
+        out = Path(str(self.config.out)).expanduser()
+        # The other ranks learn the paths that they need from rank 0.
+        self.folder = new_run_folder(out) if getattr(rank_zero_only, "rank", 0) == 0 else out
+        kwargs["default_root_dir"] = self.folder
+        if self.config.trainer.logger in (None, True):
+            kwargs["logger"] = CSVLogger(self.folder, name="", version="")
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (MisconfigurationException, ValueError) as error:
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+            raise ConfigurationError(f"trainer: {error}") from error
+
+    def fit(self) -> None:
+        trainer = self.trainer
+        final = _FinalCheckpoint(self.folder / "checkpoints")
+        if trainer.checkpoint_callback:
+            trainer.callbacks.append(final)  # type: ignore[attr-defined]
+        if trainer.is_global_zero:
+            self.parser.save(self.config, self.folder / "config.yaml", multifile=False)
+            print(f"This run is written to {self.folder}")
+        try:
+            trainer.fit(self.model, self.datamodule, ckpt_path=self.config.ckpt_path, weights_only=True)
+        except (MisconfigurationException, ValueError) as error:
+            # Lightning checks some settings only once it has the data, and one with a bare ValueError.
+            if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
+                raise ConfigurationError(f"trainer: {str(error).strip()}") from error
+            raise
+        if trainer.is_global_zero:
+            self.model.save_pretrained(self.folder / "model")
+            print(f"Saved the model after step {trainer.global_step} in {self.folder / 'model'}")
+            if final.path:
+                print(f"To go on, raise the limit on steps and add: --ckpt_path {shlex.quote(final.path)}")
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Gives the nearest option in place of the usage text, which runs to a page."""
+        hint = "See `llmft fit --help`."
+        if named := re.match(
+            r"Group '(.+?)' does not accept option '(.+?)'|.*?(?:Option '|: --)([\w.]+)", message
+        ):
+            options = [action.dest for action in self._actions]
+            if near := difflib.get_close_matches(".".join(filter(None, named.groups())), options, n=1):
+                hint = f"Did you mean `{near[0]}`? {hint}"
+        raise ConfigurationError(f"{message.rstrip()}\n{hint}") from ex
+
+
+class _FinalCheckpoint(Checkpoint):
+    """ModelCheckpoint saves at validation, and so misses the last step of a run that ends between two."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.path = ""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if not (out_of_steps or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs):
+            return
+        name = f"epoch={trainer.current_epoch}-step={trainer.global_step}.ckpt"
+        self.path = getattr(trainer.checkpoint_callback, "best_model_path", "")
+        if Path(self.path).name != name:
+            self.path = trainer.strategy.broadcast(str(self._folder / name))
+            trainer.save_checkpoint(self.path)
+
+
+def _check_checkpoint(path: Path, max_steps: int) -> None:
+    if not path.is_file():
+        raise ConfigurationError(f"`ckpt_path`: there is no file {path}. Give an earlier run's .ckpt file.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # What a damaged archive raises depends on where it is damaged.
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or not {"optimizer_states", "global_step"} <= checkpoint.keys():
+        raise ConfigurationError(f"`ckpt_path`: {path} is damaged, or is not a checkpoint of `llmft fit`.")
+    if 0 <= max_steps < checkpoint["global_step"]:
+        raise ConfigurationError(
+            f"`ckpt_path`: {path} is at step {checkpoint['global_step']}, past the end of this run. "
+            f"Raise `trainer.max_steps`, which is {max_steps}."
+        )

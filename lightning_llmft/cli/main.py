@@ -1,0 +1,74 @@
+"""The ``llmft`` command: finds the subcommand, and turns the project's errors into plain messages."""
+
+import argparse
+import sys
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+
+
+class _Command(NamedTuple):
+    module: str  # has run(argv) -> int, and is imported only when chosen
+    help: str
+    extra: str | None = None
+
+
+_COMMANDS = {
+    "demo": _Command(
+        "lightning_llmft.cli.demo",
+        "fine-tune three times: clean, with faults, and with faults and protection",
+        extra="recipes",
+    ),
+    "fit": _Command("lightning_llmft.cli.fit", "fine-tune a language model from a recipe", extra="recipes"),
+}
+
+# The modules that each extra in pyproject.toml installs.
+_EXTRAS = {"recipes": ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib")}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for a wrong argument, config or file, and 1 for a run that was stopped."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser()
+    try:
+        # Only the first word is parsed here. The rest, --help too, belongs to the subcommand.
+        name = parser.parse_args(argv[:1]).command
+        if name is None:
+            parser.print_help(sys.stderr)
+            return 2
+        _require_extra(name)
+        return import_module(_COMMANDS[name].module).run(argv[1:])
+    except LLMFTError as error:
+        print(f"llmft: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigurationError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:  # argparse ends --help and usage errors this way.
+        if isinstance(stop.code, int):
+            return stop.code
+        raise
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="llmft",
+        description="Keeps LLM training correct on faulty hardware.",
+        epilog="Run `llmft COMMAND --help` for a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"llmft {version('lightning-llmft')}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.help)
+    return parser
+
+
+def _require_extra(name: str) -> None:
+    extra = _COMMANDS[name].extra
+    if extra and (missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]):
+        raise ConfigurationError(
+            f"`llmft {name}` needs the {extra} extra (not installed: {', '.join(missing)}). "
+            f'In a clone of the project, run: pip install ".[{extra}]"'
+        )

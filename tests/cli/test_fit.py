@@ -1,0 +1,99 @@
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lightning_llmft.cli.main import main
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.fixture(autouse=True)
+def _workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # seed_everything sets these, and monkeypatch puts back what it has changed.
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    Path("notes.txt").write_text("".join(f"Line {n} of the notes.\n" for n in range(40)))
+
+
+def fit(*options, config=None, model="tiny", steps=1):
+    small = ["--data.source=notes.txt", "--data.max_length=32", "--trainer.accelerator=cpu"]
+    first = [f"--config={config}"] if config else []
+    return main(["fit", *first, *small, f"--model.model={model}", f"--trainer.max_steps={steps}", *options])
+
+
+def weights(run):
+    return AutoModelForCausalLM.from_pretrained(run / "model").state_dict()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model"), [("gpt2", "tiny"), ("llama", "tiny-llama"), ("llama_lora", "tiny-llama")]
+)
+def test_a_recipe_runs_resumes_and_saves_its_model(recipe, model, capsys):
+    run = partial(fit, "--trainer.val_check_interval=2", config=RECIPES / f"{recipe}.yaml", model=model)
+    first, resumed, whole = (Path("runs", recipe, f"version_{n}") for n in range(3))
+
+    assert run(steps=3) == 0
+    checkpoint = capsys.readouterr().out.split("--ckpt_path ")[1].strip()
+    assert checkpoint == str(first / "checkpoints" / "epoch=0-step=3.ckpt")
+    assert run("--ckpt_path", checkpoint, steps=6) == 0
+    assert run(steps=6) == 0
+
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    assert any(not torch.equal(tensor, weights(whole)[key]) for key, tensor in weights(first).items())
+    assert len(AutoTokenizer.from_pretrained(whole / "model")("abc")["input_ids"]) == 3
+    assert {"train_loss", "val_loss"} <= set((whole / "metrics.csv").read_text().split("\n")[0].split(","))
+
+    assert run("--ckpt_path", checkpoint, steps=2) == 2
+    assert "Raise `trainer.max_steps`" in capsys.readouterr().err
+
+
+def test_the_saved_config_repeats_the_run():
+    Path("mine.yaml").write_text("model:\n  learning_rate: 1e-4\ndata:\n  held_out: 0\n")
+    assert fit("--config", "mine.yaml") == 0
+    saved = Path("runs/fit/version_0/config.yaml")
+    assert yaml.safe_load(saved.read_text())["model"]["learning_rate"] == 0.0001
+    assert main(["fit", "--config", str(saved)]) == 0
+    torch.testing.assert_close(weights(saved.parent), weights(Path("runs/fit/version_1")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--config=missing.yaml", "File does not exist"),
+        ("--config=misspelt.yaml", "Did you mean `model.learning_rate`?"),
+        ("--config=utf16.yaml", "Save it as UTF-8"),
+        ("--data.batchsize=2", "Did you mean `data.batch_size`?"),
+        ("--model.learning_rate=-1", "`learning_rate` must be"),
+        ("--model.model=./missing", "Cannot load the model './missing'"),
+        ("--data.source=missing.jsonl", "no file or folder 'missing.jsonl'"),
+        ("--ckpt_path=missing.ckpt", "no file missing.ckpt"),
+        ("--ckpt_path=notes.txt", "not a checkpoint"),
+        ("--trainer.accelerator=abacus", "abacus"),
+        ("--trainer.val_check_interval=999", "`val_check_interval` (999)"),
+        ("--out=notes.txt", "cannot make a folder"),
+    ],
+)
+def test_a_mistake_gets_a_plain_message(option, message, capsys):
+    Path("misspelt.yaml").write_text("model:\n  lerning_rate: 1e-4\n")
+    Path("utf16.yaml").write_text("out: runs\n", encoding="utf-16")
+    assert fit(option) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().glob("runs/*/*/model"))
+
+
+def test_a_stopped_run_exits_with_1_and_saves_no_model(monkeypatch, capsys):
+    Path("stopper.py").write_text(
+        "import lightning, lightning_llmft\n"
+        "class Stopper(lightning.Callback):\n"
+        "    def on_train_start(self, trainer, pl_module):\n"
+        "        raise lightning_llmft.UnrecoverableFault('step 0: the device is broken.')\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert fit("--trainer.callbacks+=stopper.Stopper") == 1
+    assert "llmft: step 0: the device is broken." in capsys.readouterr().err
+    assert not list(Path().glob("runs/*/*/model"))
