@@ -3,7 +3,7 @@ out: runs/gpt2
 model:
   model: distilbert/distilgpt2
 trainer:
-  max_steps: 60
+  max_steps: 40
   val_check_interval: 20
   check_val_every_n_epoch: null  # count the interval across epochs, so that a small file works too
   gradient_clip_val: 1.0
