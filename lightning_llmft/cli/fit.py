@@ -140,7 +140,7 @@ class _FinalCheckpoint(Checkpoint):
         self.path = getattr(trainer.checkpoint_callback, "best_model_path", "")
         if Path(self.path).name != name:
             self.path = trainer.strategy.broadcast(str(self._folder / name))
-            trainer.save_checkpoint(self.path)
+            trainer.save_checkpoint(self.path, weights_only=False)
 
 
 def _check_checkpoint(path: Path, max_steps: int) -> None:
