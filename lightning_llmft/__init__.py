@@ -1,5 +1,8 @@
 """Keeps LLM training correct on faulty hardware."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from lightning_llmft.core.errors import (
     ConfigurationError,
     LLMFTError,
@@ -7,5 +10,48 @@ from lightning_llmft.core.errors import (
     UnrecoverableFault,
     UnsupportedSetup,
 )
+from lightning_llmft.core.records import Alarm, Incident
 
-__all__ = ["ConfigurationError", "LLMFTError", "LLMFTWarning", "UnrecoverableFault", "UnsupportedSetup"]
+if TYPE_CHECKING:
+    from lightning_llmft.callbacks.dual_recovery import DualRecovery
+    from lightning_llmft.callbacks.fault_detector import FaultDetector
+    from lightning_llmft.callbacks.fault_injector import FaultInjector
+    from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+    from lightning_llmft.faults.fault import Fault, Flip
+
+__all__ = [
+    "Alarm",
+    "ConfigurationError",
+    "DualRecovery",
+    "Fault",
+    "FaultDetector",
+    "FaultInjector",
+    "FeatureExtractor",
+    "Flip",
+    "Incident",
+    "LLMFTError",
+    "LLMFTWarning",
+    "UnrecoverableFault",
+    "UnsupportedSetup",
+]
+
+# These import torch and Lightning, which takes seconds that `llmft --help` should not have to wait.
+_HOMES = {
+    "DualRecovery": "callbacks.dual_recovery",
+    "Fault": "faults.fault",
+    "FaultDetector": "callbacks.fault_detector",
+    "FaultInjector": "callbacks.fault_injector",
+    "FeatureExtractor": "callbacks.feature_extractor",
+    "Flip": "faults.fault",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -116,9 +116,7 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Gives the nearest option in place of the usage text, which runs to a page."""
         hint = "See `llmft fit --help`."
-        if named := re.match(
-            r"Group '(.+?)' does not accept option '(.+?)'|.*?(?:Option '|: --)([\w.]+)", message
-        ):
+        if named := re.match(r"Group '(.+?)' does not accept option '(.+?)'|.*?(?:Option '|: --)([\w.]+)", message):
             options = [action.dest for action in self._actions]
             if near := difflib.get_close_matches(".".join(filter(None, named.groups())), options, n=1):
                 hint = f"Did you mean `{near[0]}`? {hint}"

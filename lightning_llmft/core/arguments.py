@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
+from os import PathLike
 
 from lightning_llmft.core.errors import ConfigurationError
 
@@ -26,15 +27,26 @@ class Problems:
         if not holds:
             self._found.append(problem)
 
-    def integer(self, name: str, value: object, minimum: int, *, optional: bool = False) -> None:
+    def integer(
+        self, name: str, value: object, minimum: int, *, maximum: float = math.inf, optional: bool = False
+    ) -> None:
         if optional and value is None:
             return
-        valid = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
-        self.require(valid, f"`{name}` must be an integer of at least {minimum}, got {value!r}")
+        valid = isinstance(value, Integral) and not isinstance(value, bool) and minimum <= int(value) <= maximum
+        limit = "" if maximum == math.inf else f" and at most {maximum:g}"
+        self.require(valid, f"`{name}` must be an integer of at least {minimum}{limit}, got {value!r}")
 
-    def positive(
-        self, name: str, value: object, maximum: float = math.inf, *, optional: bool = False
-    ) -> None:
+    def flag(self, name: str, value: object) -> None:
+        self.require(isinstance(value, bool), f"`{name}` must be True or False, got {value!r}")
+
+    def path(self, name: str, value: object) -> None:
+        self.require(value is None or isinstance(value, str | PathLike), f"`{name}` must be a path, got {value!r}")
+
+    def list_of(self, name: str, value: object, kinds: type | tuple[type, ...], described: str) -> None:
+        valid = isinstance(value, list | tuple) and all(isinstance(item, kinds) for item in value)
+        self.require(valid, f"`{name}` must be a list of {described}, got {value!r}")
+
+    def positive(self, name: str, value: object, maximum: float = math.inf, *, optional: bool = False) -> None:
         if optional and value is None:
             return
         valid = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= maximum
@@ -46,6 +58,4 @@ class Problems:
         if value not in options:
             near = difflib.get_close_matches(str(value), options, n=1)
             hint = f" (did you mean {near[0]!r}?)" if near else ""
-            self._found.append(
-                f"`{name}` must be one of {', '.join(map(repr, options))}, got {value!r}{hint}"
-            )
+            self._found.append(f"`{name}` must be one of {', '.join(map(repr, options))}, got {value!r}{hint}")

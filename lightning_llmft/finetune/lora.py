@@ -28,9 +28,7 @@ def merged_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     peft's own merge edits the live weights, and unmerging does not give the same bits back.
     """
     weights = {
-        key.replace(".base_layer.", "."): tensor
-        for key, tensor in model.state_dict().items()
-        if ".lora_" not in key
+        key.replace(".base_layer.", "."): tensor for key, tensor in model.state_dict().items() if ".lora_" not in key
     }
     for name, module in model.named_modules():
         if isinstance(module, lora.Linear):

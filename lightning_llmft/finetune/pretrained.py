@@ -51,6 +51,4 @@ def _loading(what: str, name: str) -> Iterator[str]:
             raise FileNotFoundError("there is no such folder")
         yield str(folder) if folder.is_dir() else name
     except Exception as error:  # The hub, safetensors and tokenizers share no narrower base class.
-        raise ConfigurationError(
-            f"Cannot load the {what} {name!r}: {first_line(error)}. {_CHOICES}"
-        ) from error
+        raise ConfigurationError(f"Cannot load the {what} {name!r}: {first_line(error)}. {_CHOICES}") from error

@@ -30,9 +30,7 @@ def weights(run):
     return AutoModelForCausalLM.from_pretrained(run / "model").state_dict()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "model"), [("gpt2", "tiny"), ("llama", "tiny-llama"), ("llama_lora", "tiny-llama")]
-)
+@pytest.mark.parametrize(("recipe", "model"), [("gpt2", "tiny"), ("llama", "tiny-llama"), ("llama_lora", "tiny-llama")])
 def test_a_recipe_runs_resumes_and_saves_its_model(recipe, model, capsys):
     run = partial(fit, "--trainer.val_check_interval=2", config=RECIPES / f"{recipe}.yaml", model=model)
     first, resumed, whole = (Path("runs", recipe, f"version_{n}") for n in range(3))

@@ -19,9 +19,7 @@ def test_no_known_command_is_a_usage_error(argv, capsys):
 
 
 def test_the_package_runs_as_the_command():
-    result = subprocess.run(
-        [sys.executable, "-m", "lightning_llmft", "--version"], capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-m", "lightning_llmft", "--version"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, f"llmft {version('lightning-llmft')}\n")
 
 

@@ -13,9 +13,7 @@ def data(tmp_path):
     """Four training batches an epoch, with responses of different lengths."""
     path = tmp_path / "pairs.csv"
     path.write_text("prompt,response\n" + "".join(f"{n},{'ab' * n}\n" for n in range(1, 13)))
-    return lambda **options: TextData(
-        path, **{"tokenizer": "tiny", "batch_size": 2, "held_out": 0.33, **options}
-    )
+    return lambda **options: TextData(path, **{"tokenizer": "tiny", "batch_size": 2, "held_out": 0.33, **options})
 
 
 def trainer(**options):
@@ -72,9 +70,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(data, lora_rank
 
 def test_the_held_out_loss_does_not_depend_on_batching(data):
     module = CausalLM("tiny")
-    assert held_out_loss(module, data(batch_size=1)) == pytest.approx(
-        held_out_loss(module, data(batch_size=4))
-    )
+    assert held_out_loss(module, data(batch_size=1)) == pytest.approx(held_out_loss(module, data(batch_size=4)))
 
 
 @pytest.mark.parametrize("stop", [2, 4, 5])

@@ -51,11 +51,7 @@ def test_the_prompt_is_masked(load):
     [
         {"messages": CHAT},
         {"messages": json.dumps(CHAT)},
-        {
-            "conversations": [
-                {"from": m["role"].replace("user", "Human"), "value": m["content"]} for m in CHAT
-            ]
-        },
+        {"conversations": [{"from": m["role"].replace("user", "Human"), "value": m["content"]} for m in CHAT]},
         {"messages": [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
     ],
 )

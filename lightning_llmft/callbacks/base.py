@@ -1,0 +1,57 @@
+"""What the four callbacks share."""
+
+from typing import Any, ClassVar, TypeVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.loops.lightning_support import require_one_device
+
+C = TypeVar("C", bound=Callback)
+
+
+def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    found = [callback for callback in callbacks if isinstance(callback, kind)]
+    if len(found) > 1:
+        raise ConfigurationError(f"A Trainer takes one {kind.__name__}, got {len(found)}.")
+    return found[0] if found else None
+
+
+class LLMFTCallback(Callback):
+    """Versions the checkpoint state, and tells a new run from a resumed one."""
+
+    _STATE_VERSION: ClassVar[int] = 1
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            require_one_device(trainer)
+            # A checkpoint, if there is one, is loaded after this.
+            if trainer.global_step == 0:
+                self._reset()
+        self._bring_defaults(trainer, pl_module, stage)
+
+    def _reset(self) -> None:
+        raise NotImplementedError
+
+    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pass
+
+    def _bring(self, kind: type["LLMFTCallback"], trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if find_callback(trainer, kind) is None:
+            default = kind()
+            # A new list, because Lightning is iterating over the old one.
+            callbacks: list[Callback] = list(trainer.callbacks)  # type: ignore[attr-defined]
+            callbacks.insert(callbacks.index(self), default)
+            trainer.callbacks = callbacks  # type: ignore[attr-defined]
+            default.setup(trainer, pl_module, stage)
+
+    def _versioned(self, **state: Any) -> dict[str, Any]:
+        return {"version": self._STATE_VERSION, **state}
+
+    def _check_version(self, state: dict[str, Any]) -> None:
+        if state.get("version") != self._STATE_VERSION:
+            raise ConfigurationError(
+                f"The checkpoint holds {type(self).__name__} state of version {state.get('version')!r}, and this "
+                f"release reads version {self._STATE_VERSION}. Upgrade lightning-llmft."
+            )

@@ -1,0 +1,69 @@
+"""The callback that raises alarms."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_llmft.callbacks.base import LLMFTCallback
+from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.records import Alarm
+from lightning_llmft.detection.rise import RiseWatch
+
+
+class FaultDetector(LLMFTCallback):
+    """Watches for non-finite values, changed checksums, unusual statistics and a rising loss. Changes nothing.
+
+    Alone, it prints the severe alarms and counts the others. It logs the cumulative metrics ``llmft/steps``,
+    ``llmft/alarms``, ``llmft/severe_alarms``, ``llmft/edits``, ``llmft/scaler_overflows`` and ``llmft/seconds``.
+
+    Args:
+        stop_on_alarm: Raise ``UnrecoverableFault`` on a severe alarm. Not together with ``DualRecovery``.
+        self_updating: Patterns of parameters and buffers that the recipe changes during a step.
+        event_log: Path of the event log. By default ``llmft-events.jsonl`` in ``trainer.log_dir``.
+        verbose: Print the set-up, the incidents and the summary.
+
+    Attributes:
+        alarms: Every alarm so far.
+    """
+
+    def __init__(
+        self,
+        *,
+        stop_on_alarm: bool = False,
+        self_updating: Sequence[str] = (),
+        event_log: str | Path | None = None,
+        verbose: bool = True,
+    ) -> None:
+        with Problems("FaultDetector") as problems:
+            problems.flag("stop_on_alarm", stop_on_alarm)
+            problems.flag("verbose", verbose)
+            problems.list_of("self_updating", self_updating, str, "name patterns")
+            problems.path("event_log", event_log)
+        self.stop_on_alarm = stop_on_alarm
+        self.self_updating = list(self_updating)
+        self.event_log = None if event_log is None else Path(event_log)
+        self.verbose = verbose
+        self._reset()
+
+    def _reset(self) -> None:
+        self.alarms: list[Alarm] = []
+        self._counts: Counter[str] = Counter()
+        self._watch = RiseWatch()
+
+    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._bring(FeatureExtractor, trainer, pl_module, stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        alarms = [asdict(alarm) for alarm in self.alarms]
+        return self._versioned(alarms=alarms, counts=dict(self._counts), watch=self._watch.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_version(state_dict)
+        self.alarms = [Alarm(**alarm) for alarm in state_dict["alarms"]]
+        self._counts = Counter(state_dict["counts"])
+        self._watch.load_state_dict(state_dict["watch"])

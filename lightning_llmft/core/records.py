@@ -1,0 +1,61 @@
+"""What the callbacks report: alarms, verdicts and actions."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """What re-execution showed."""
+
+    PERSISTENT = "persistent"
+    CORRUPT_STATE = "corrupt_state"
+    TRANSIENT = "transient"
+    REPRODUCIBLE = "reproducible"
+
+
+class Action(StrEnum):
+    """What was done about it."""
+
+    STOP = "stop"
+    ROLLBACK = "rollback"
+    REPLAY = "replay"
+    CONTINUE = "continue"
+    SKIP = "skip"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alarm:
+    """A suspicion.
+
+    Attributes:
+        step: ``trainer.global_step`` before that step's update.
+        score: How far the evidence is past the threshold, which lies at 1. Infinite for hard evidence.
+        reason: The evidence, in words.
+        kind: ``non_finite``, ``checksum``, ``statistics``, ``state_jump`` or ``sustained_rise``.
+        severe: Whether healthy runs almost never look like this.
+    """
+
+    step: int
+    score: float
+    reason: str
+    kind: str
+    severe: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """A verdict and the action that followed.
+
+    Attributes:
+        step: ``trainer.global_step`` before that step's update.
+        rank: The rank at fault, or ``None`` where the evidence blames no hardware.
+        message: The line that was printed.
+        seconds: Time spent on the verdict and the repair.
+    """
+
+    step: int
+    verdict: Verdict
+    action: Action
+    rank: int | None
+    message: str
+    seconds: float

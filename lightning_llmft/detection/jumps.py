@@ -1,0 +1,41 @@
+"""Weights and moments that grew by more than an update can explain."""
+
+import math
+from collections.abc import Mapping
+
+from lightning_llmft.core.records import Alarm
+from lightning_llmft.core.text import times
+from lightning_llmft.detection.probes import Sizes
+
+_ALLOWED_GROWTH = 16.0
+
+
+def find_jump(
+    step: int, before: Sizes, after: Sizes, gradients: Mapping[str, float], learning_rate: float
+) -> Alarm | None:
+    """The worst jump across one update. ``gradients`` holds each parameter's largest gradient element.
+
+    No optimizer is assumed: a moment may follow the gradient or its square, and a weight may move by the
+    learning rate, times the gradient where that is larger than 1. So a hard batch is never a jump.
+    """
+    worst: tuple[float, str] = (1.0, "")
+    for statistic, series in after.items():
+        earlier = before[statistic].by_name()
+        for name, now in series.by_name().items():
+            was = earlier.get(name, 0.0)
+            if not math.isfinite(was) or now <= _ALLOWED_GROWTH * was:
+                continue
+            gradient = gradients.get(name.partition("[")[0], 0.0)
+            if statistic == "weight_max":
+                explained = learning_rate * max(1.0, gradient)
+            else:
+                explained = max(gradient, gradient * gradient)
+            # A tensor that is new, or was all zeros, may start from anything reasonable.
+            expected = max(was, explained) if was else max(explained, 1.0 if name in earlier else 1e4)
+            if not math.isfinite(now):
+                worst = max(worst, (math.inf, f"{name} turned non-finite"))
+            elif (ratio := now / expected) > _ALLOWED_GROWTH:
+                reason = f"the largest element of {name} jumped from {was:.3g} to {now:.3g}"
+                worst = max(worst, (ratio / _ALLOWED_GROWTH, f"{reason}, {times(ratio)} what an update explains"))
+    score, reason = worst
+    return Alarm(step=step, score=score, reason=reason, kind="state_jump", severe=True) if reason else None

@@ -1,0 +1,187 @@
+"""Magnitudes of the loss, gradients, layer outputs and state, measured without waiting for the device."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_llmft.core.bits import real_values
+from lightning_llmft.core.compiled import compiled_modules
+from lightning_llmft.core.outputs import main_output
+from lightning_llmft.core.pending import scalars
+from lightning_llmft.core.state import Slot, is_layer, plain_name
+
+
+class Series(NamedTuple):
+    """One statistic of many tensors."""
+
+    names: tuple[str, ...]
+    values: np.ndarray
+
+    def by_name(self) -> dict[str, float]:
+        return dict(zip(self.names, self.values.tolist(), strict=True))
+
+
+# Series by the name of their statistic.
+Sizes = dict[str, Series]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one forward and backward pass over a window measured. Gradients are unscaled."""
+
+    losses: list[float]
+    sizes: Sizes
+    loss_scale: float | None
+
+    @property
+    def loss(self) -> float | None:
+        return sum(self.losses) / len(self.losses) if self.losses else None
+
+    @property
+    def loss_is_finite(self) -> bool:
+        return all(map(math.isfinite, self.losses))
+
+    @property
+    def non_finite_gradients(self) -> list[str]:
+        names, values = self.sizes["grad_max"]
+        return [names[index] for index in np.flatnonzero(~np.isfinite(values))]
+
+    @property
+    def is_finite(self) -> bool:
+        return self.loss_is_finite and not self.non_finite_gradients
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether this is what a loss scaler provokes on purpose. Below a scale of 1 nothing is provoked."""
+        scaled = self.loss_scale is not None and self.loss_scale > 1
+        return scaled and self.loss_is_finite and not self.is_finite
+
+
+def _extremes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Two numbers a tensor, whose larger magnitude is the tensor's."""
+    if len(tensors) > 1 and tensors[0].is_cuda:
+        return [value for largest in torch._foreach_norm(list(tensors), math.inf) for value in (largest, largest)]
+    # On CPUs the infinity norm takes ten times as long.
+    return [value for tensor in tensors for value in torch.aminmax(tensor)]
+
+
+def _largest(extremes: Sequence[float]) -> np.ndarray:
+    return np.abs(np.array(extremes, dtype=np.float64)).reshape(-1, 2).max(axis=1)
+
+
+def _measurable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    values = {name: real_values(tensor) for name, tensor in tensors.items()}
+    return {
+        name: value
+        for name, value in values.items()
+        if value.is_floating_point() and value.element_size() > 1 and value.numel()
+    }
+
+
+def measure_state(slots: Mapping[str, Slot]) -> Callable[[], Sizes]:
+    """Largest magnitudes of the given weights and optimizer tensors. Call the result to read them."""
+    groups = {
+        statistic: _measurable(
+            {
+                name: slot.tensor
+                for name, slot in slots.items()
+                if slot.kind == kind and (kind == "parameter" or slot.tensor.dim())  # step counters say nothing
+            }
+        )
+        for statistic, kind in (("weight_max", "parameter"), ("moment_max", "optimizer"))
+    }
+    pending = {
+        statistic: (tuple(tensors), scalars(_extremes(list(tensors.values())))) for statistic, tensors in groups.items()
+    }
+    return lambda: {name: Series(names, _largest(values.result())) for name, (names, values) in pending.items()}
+
+
+class Probes:
+    """Watches layer outputs while a micro-batch runs, and reads a whole window in one transfer.
+
+    Hooks are on the model only between ``attach`` and ``detach``, so validation, copies and checkpoints
+    never meet them.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._handles: list[RemovableHandle] = []
+        self._outputs: list[tuple[str, Sequence[Tensor]]] = []
+        self._losses: list[Tensor] = []
+        self.layers: dict[nn.Module, str] = {}
+        self.unprobed = 0
+        self.find_layers()
+
+    def find_layers(self) -> None:
+        # A probe inside compiled code, or inside a frozen encoder layer with its fused fast path, changes
+        # which kernels run, and with them the bits.
+        hidden = compiled_modules(self._model)
+        for module in self._model.modules():
+            fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
+            if fused or isinstance(module, torch.jit.ScriptModule):
+                hidden.update(module.modules())
+        layers = {module: plain_name(name) for name, module in self._model.named_modules() if is_layer(module)}
+        self.layers = {module: name for module, name in layers.items() if name and module not in hidden}
+        self.unprobed = len(hidden.intersection(layers))
+
+    def clear(self) -> None:
+        self._outputs, self._losses = [], []
+
+    def attach(self) -> None:
+        def probe(module: nn.Module, _: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._note_output(module, output)
+
+        if not self._handles:
+            self._handles = [module.register_forward_hook(probe) for module in self.layers]
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = []
+
+    def _note_output(self, module: nn.Module, output: Any) -> None:
+        tensor = main_output(output)
+        if tensor is None or module not in self.layers or tensor.is_nested or tensor.layout != torch.strided:
+            return
+        if tensor.numel() and tensor.element_size() > 1 and not torch._C._are_functorch_transforms_active():
+            self._outputs.append((self.layers[module], torch.aminmax(tensor.detach())))
+
+    def note_loss(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            self._losses.append(loss.detach().sum())
+
+    def read(self, gradients: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
+        """The step's one host sync."""
+        dense = _measurable(gradients)
+        tensors = list(dense.values())
+        # Half-precision norms would overflow.
+        wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        norms = torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32) if tensors else []
+        outputs = [value for _, extremes in self._outputs for value in extremes]
+        parts = [self._losses, [] if loss_scale is None else [loss_scale], norms, _extremes(tensors), outputs]
+        numbers = iter(scalars([value for part in parts for value in part]).result())
+        losses, scale, norm, gradient, output = ([next(numbers) for _ in part] for part in parts)
+
+        layers: dict[str, float] = {}
+        for (name, _), value in zip(self._outputs, _largest(output).tolist(), strict=True):
+            layers[name] = value if math.isnan(value) else max(layers.get(name, 0.0), value)
+        names, largest = tuple(dense), _largest(gradient)
+        with np.errstate(all="ignore"):
+            # A norm overflows fp32 long before its elements do; the largest element is then close enough.
+            lengths = np.where(np.isinf(norm), largest, norm)
+            lengths, largest = (values / (scale[0] if scale else 1.0) for values in (lengths, largest))
+            sizes = {
+                "loss": Series(("loss",) if losses else (), np.abs([np.mean(losses)] if losses else [])),
+                "total_norm": Series(("all parameters",), np.array([np.linalg.norm(lengths)])),
+                "grad_norm": Series(names, lengths),
+                "grad_max": Series(names, largest),
+                "output_max": Series(tuple(layers), np.array(list(layers.values()))),
+            }
+        return Reading(losses, sizes, scale[0] if scale else None)

@@ -1,0 +1,150 @@
+"""The life of a protected optimizer step. An adapter calls in; alarms go to a watcher or a recoverer."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lightning_llmft.core.records import Alarm
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.jumps import find_jump
+from lightning_llmft.detection.probes import Reading
+from lightning_llmft.engine.monitor import Monitor
+from lightning_llmft.engine.recoverer import RecoveryAbandoned
+from lightning_llmft.engine.watcher import Watcher
+
+
+class Engine:
+    """Judges changes to the state by *when* they happened.
+
+    Between two micro-batches lies a gap. It is *open* once user code may have run in it; a change is then the
+    user's edit. Any other change outside an update is a fault.
+    """
+
+    def __init__(self, monitor: Monitor, responder: Watcher) -> None:
+        self._monitor = monitor
+        self._loop, self._sink, self._guard = monitor.loop, monitor.sink, monitor.guard
+        self.responder = responder
+        self.in_micro_batch = False
+        self._sealed = False
+        self._gap_is_open = False
+        self._busy = False
+        self._halted = False
+        self._step = 0
+        self._applied: Reading | None = None
+        self._edited: set[str] = set()
+
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+        with self._working():
+            if not self._sealed:
+                self._monitor.probes.find_layers()
+                self._guard.reseal()
+                self._sealed = True
+            elif self._gap_is_open or self._guard.was_touched() or self.responder.wants_verified_state():
+                self._verify()
+            self.responder.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients)
+        self._gap_is_open, self.in_micro_batch, self._step = False, True, self._loop.step
+        self._monitor.probes.attach()
+
+    def after_backward(self, loss: Tensor | None, completes_window: bool) -> bool:
+        """Returns whether the update may go ahead."""
+        self._monitor.probes.note_loss(loss)
+        if not completes_window:
+            return True
+        self._monitor.probes.detach()
+        with self._working():
+            attempt = self._monitor.observe()
+            self._applied = attempt.reading
+            self._applied = self.responder.judge(attempt)
+        return self._applied is not None
+
+    def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool) -> None:
+        self._monitor.probes.detach()
+        self.in_micro_batch = False
+        with self._working():
+            if ends_step:
+                self._seal_update()
+            self.responder.end_micro_batch(ends_step=ends_step)
+            if user_code_follows or self._monitor.has_rise:
+                self._verify(just_sealed=ends_step)
+            if rise := self._monitor.take_rise():
+                self.responder.on_late_alarm(rise)
+            if user_code_follows:
+                self._open_gap()
+
+    def verify(self, *, user_code_follows: bool) -> bool:
+        """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good."""
+        if self._sealed and not (self.in_micro_batch or self._busy or self._halted):
+            with self._working():
+                was_open = self._gap_is_open
+                self._verify()
+                if user_code_follows or was_open:
+                    self._open_gap()
+        return self._guard.trusted
+
+    def close(self) -> None:
+        self._monitor.probes.detach()
+        self._monitor.probes.clear()
+        self.responder.close()
+
+    def _seal_update(self) -> None:
+        before, after = self._guard.seal, self._guard.reseal()
+        self._monitor.probes.clear()
+        self._sink.count("steps")
+        if self._applied is None:
+            return
+        if self._applied.is_overflow:
+            self._sink.count("scaler_overflows")
+        self._monitor.note_update(self._step, before, after, self._applied)
+        self._monitor.watch_loss(self._step, self._applied)
+
+    def _open_gap(self) -> None:
+        self._gap_is_open = True
+        self.responder.open_gap()
+
+    def _verify(self, *, just_sealed: bool = False) -> None:
+        if not just_sealed:
+            if self._gap_is_open or self._guard.was_touched():
+                self._close_gap()
+            elif changed := self._guard.start_check()():
+                self.responder.on_corruption(changed)
+        if jump := self._monitor.take_jump():
+            self.responder.on_late_alarm(jump)
+
+    def _close_gap(self) -> None:
+        self._gap_is_open = False
+        edits, flips = self._guard.check_gap()
+        before = self._guard.seal
+        self._monitor.probes.find_layers()
+        self.responder.close_gap(edits, flips)
+        if not edits:
+            return
+        step = self._loop.step
+        self._sink.count("edits")
+        # An edit of the same tensors at every step is worth one line.
+        new = [name for name in edits if name not in self._edited]
+        self._edited.update(new)
+        message = f"step {step}: code between steps changed {listed(new)}. Such edits are kept." if new else None
+        self._sink.event("edit", message, tensors=edits[:20], count=len(edits))
+        if jump := find_jump(step, before.sizes(), self._guard.reseal().sizes(), {}, learning_rate=1.0):
+            reason = f"{jump.reason}. That happened while user code ran, so it counts as an edit and is kept"
+            self._sink.alarm(Alarm(step=step, score=jump.score, reason=reason, kind=jump.kind, severe=True), show=True)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        started, self._busy = time.perf_counter(), True
+        try:
+            yield
+        except RecoveryAbandoned:
+            self.responder.close()
+            self.responder = Watcher(self._monitor)
+            self._guard.reseal()
+            self._guard.trusted = True
+        except BaseException:
+            self._halted = True
+            raise
+        finally:
+            self._busy = False
+            self._sink.count("seconds", time.perf_counter() - started)

@@ -1,0 +1,53 @@
+"""A verdict in plain words."""
+
+from lightning_llmft.core.records import Action, Verdict
+from lightning_llmft.core.text import counted, listed
+from lightning_llmft.engine.rollback import Outcome
+from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence, decide
+
+
+def verdict(evidence: Evidence, outcome: Outcome | None, seconds: float, place: str, unregistered: list[str]) -> str:
+    """What was tried, what it showed, and what was done."""
+    found, action = decide(evidence)
+    took = f"{seconds:.2g} s" if seconds < 10 else f"{seconds:,.0f} s"
+    if found == Verdict.PERSISTENT:
+        text = f"{_why_persistent(evidence)}, so the fault is persistent: {place}."
+    elif found == Verdict.CORRUPT_STATE:
+        text = _rollback(outcome, took) if action == Action.ROLLBACK else "No intact snapshot is left to restore."
+    elif found == Verdict.TRANSIENT:
+        text = f"A replay differed, so the fault was transient. Repaired in {took}."
+    else:
+        return _reproducible(evidence, outcome, action)
+    if unregistered:
+        text += f" The cause may instead be {listed(unregistered)}: register it with DualRecovery(track=[...])."
+    return text
+
+
+def _why_persistent(evidence: Evidence) -> str:
+    if evidence.no_two_agree:
+        return f"No two of {MOST_ATTEMPTS} attempts agree"
+    if evidence.rerun_is_faulty:
+        return "Steps that were healthy now come out wrong too"
+    return (
+        "It needs a third rollback in a row (if the recipe itself changes it, pass FaultDetector(self_updating=[...]))"
+    )
+
+
+def _rollback(outcome: Outcome | None, took: str) -> str:
+    assert outcome is not None and outcome.start is not None
+    wrong = outcome.wrong_since
+    finding = "" if wrong is None else f"Running step {wrong} again gave another result. "
+    return (
+        f"{finding}The state was corrupt: restored step {outcome.start.step} and ran "
+        f"{counted(outcome.steps, 'step')} again. Repaired in {took}."
+    )
+
+
+def _reproducible(evidence: Evidence, outcome: Outcome | None, action: Action) -> str:
+    if outcome is not None or not evidence.state_is_finite:
+        tried = f"Running {counted(outcome.steps, 'step')} again gave the same result, so the" if outcome else "The"
+        ending = "Training goes on." if action == Action.CONTINUE else "Training cannot go on."
+        return f"{tried} likely cause is the recipe or its data, not the hardware: check the learning rate. {ending}"
+    text = "A replay gave the same result, so the cause is the data or the recipe."
+    endings = {Action.CONTINUE: "Nothing was changed.", Action.SKIP: "The update was skipped."}
+    return f"{text} {endings.get(action, 'Check the labels and the learning rate.')}"

@@ -1,0 +1,109 @@
+"""Measuring and scoring a step, for live steps and re-executed ones alike."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_llmft.core.records import Alarm
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.features import FeatureHistory, Features
+from lightning_llmft.detection.jumps import find_jump
+from lightning_llmft.detection.probes import Probes, Reading
+from lightning_llmft.detection.rise import RiseWatch
+from lightning_llmft.detection.scoring import Scorer
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.seal import Seal, StateGuard
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One pass over a window: its statistics, and the state tensors that changed behind the optimizer."""
+
+    reading: Reading
+    changed: list[str]
+
+
+def checksum_alarm(step: int, names: list[str]) -> Alarm:
+    reason = f"{listed(names)} changed outside an update"
+    return Alarm(step=step, score=math.inf, reason=reason, kind="checksum", severe=True)
+
+
+class Monitor:
+    def __init__(
+        self,
+        loop: Loop,
+        sink: Sink,
+        guard: StateGuard,
+        history: FeatureHistory,
+        watch: RiseWatch,
+        scorer: Scorer,
+    ) -> None:
+        self.loop = loop
+        self.sink = sink
+        self.guard = guard
+        self.probes = Probes(loop.state.model)
+        self._history = history
+        self._watch = watch
+        self._scorer = scorer
+        self._find_jump: Callable[[], Alarm | None] | None = None
+        self._rise: Alarm | None = None
+        self._reported_step = -1
+
+    def observe(self) -> Attempt:
+        changed = self.guard.start_check()
+        reading = self.probes.read(self.loop.state.gradients(), self.loop.loss_scale())
+        return Attempt(reading, changed())
+
+    def assess(self, step: int, reading: Reading) -> tuple[Features, Alarm | None]:
+        features = self._history.extract(reading.sizes | self.guard.seal.sizes())
+        if reading.is_finite or reading.is_overflow:
+            alarm = self._scorer(step, features)
+        else:
+            alarm = non_finite_alarm(step, reading)
+        if step != self._reported_step:
+            self._reported_step = step
+            self.sink.features(step, features, alarm)
+        return features, alarm
+
+    def accept(self, step: int, features: Features, reading: Reading) -> None:
+        if reading.is_finite:
+            self._history.accept(step, features)
+
+    def watch_loss(self, step: int, reading: Reading) -> None:
+        self._rise = None if reading.loss is None else self._watch.observe(step, reading.loss)
+
+    @property
+    def has_rise(self) -> bool:
+        return self._rise is not None
+
+    def take_rise(self) -> Alarm | None:
+        rise, self._rise = self._rise, None
+        return rise
+
+    def note_update(self, step: int, before: Seal, after: Seal, reading: Reading) -> None:
+        """Leaves the update to be judged at the next host sync, whenever that is."""
+        rates = [group.get("lr") for group in self.loop.state.parameter_groups()]
+
+        def find() -> Alarm | None:
+            rate = max((float(rate) for rate in rates if rate is not None), default=1.0)
+            return find_jump(step, before.sizes(), after.sizes(), reading.sizes["grad_max"].by_name(), rate)
+
+        self._find_jump = find
+
+    def take_jump(self) -> Alarm | None:
+        find, self._find_jump = self._find_jump, None
+        return find() if find else None
+
+    def forget_since(self, step: int) -> None:
+        """Drops what was learnt from steps that turned out to be faulty."""
+        self._history.forget_since(step)
+        self._watch.forget_since(step)
+        self._find_jump = self._rise = None
+
+
+def non_finite_alarm(step: int, reading: Reading) -> Alarm:
+    if reading.loss_is_finite:
+        reason = f"the gradient of {listed(reading.non_finite_gradients, 1)} was not finite"
+    else:
+        reason = f"the loss was {reading.loss}"
+    return Alarm(step=step, score=math.inf, reason=reason, kind="non_finite", severe=True)

@@ -1,0 +1,281 @@
+"""The closed loop: from an alarm to a verdict, and from the verdict to an action."""
+
+import socket
+import time
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from lightning_llmft.core.errors import LLMFTWarning, UnsupportedSetup
+from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.probes import Reading
+from lightning_llmft.detection.scoring import is_extreme
+from lightning_llmft.engine import explain
+from lightning_llmft.engine.journal import Journal
+from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, non_finite_alarm
+from lightning_llmft.engine.noise import Noise
+from lightning_llmft.engine.recorder import Recorder
+from lightning_llmft.engine.replay import Replay, self_test_failure
+from lightning_llmft.engine.rerun import Rerunner, discard_step
+from lightning_llmft.engine.rollback import Outcome, Rollback
+from lightning_llmft.engine.watcher import Watcher
+from lightning_llmft.recovery.side_state import SideStateKeeper
+from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
+from lightning_llmft.recovery.stores import FolderStore, HostStore, Store
+from lightning_llmft.recovery.verdict import Evidence, decide
+
+SKIP_WINDOW = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecoveryOptions:
+    """See ``DualRecovery``."""
+
+    audit_every: int | None
+    snapshot_every: int
+    snapshot_dir: Path | None
+    max_host_bytes: int | None
+    max_skips: int
+    track: Sequence[object]
+    warn_only: bool
+
+
+class RecoveryAbandoned(Exception):
+    """In place of a stop, when the user asked for a warning. The run goes on with detection alone."""
+
+
+class Recoverer(Watcher):
+    def __init__(self, monitor: Monitor, options: RecoveryOptions) -> None:
+        super().__init__(monitor)
+        self._options = options
+        self._journal = journal = Journal()
+        self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track)
+        folder = options.snapshot_dir
+        self.store: Store = FolderStore(folder) if folder else HostStore(options.max_host_bytes)
+        self.snapshots = snapshots = Snapshots(self.loop.state, self.store)
+        self.rerunner = rerunner = Rerunner(monitor, journal, side)
+        self._noise = noise = Noise(self.loop, self.sink)
+        self._recorder = Recorder(monitor, journal, snapshots, side, options.snapshot_every)
+        self._replay = Replay(monitor, journal, snapshots, rerunner, noise)
+        self._rollback = Rollback(monitor, journal, snapshots, rerunner, noise)
+        self._skips: deque[int] = deque(maxlen=options.max_skips + 1)
+        self._started = time.perf_counter()
+
+    def wants_verified_state(self) -> bool:
+        return self._recorder.is_snapshot_due()
+
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+        self._snapshot_if_due()
+        self._recorder.begin_micro_batch(batch, label, adds_to_gradients)
+
+    def end_micro_batch(self, *, ends_step: bool) -> None:
+        self._recorder.end_micro_batch(ends_step)
+        if ends_step:
+            self._rollback.end_step()
+            if self._recorder.learning and self._noise.is_measured:
+                self._test_update()
+
+    def open_gap(self) -> None:
+        self._recorder.open_gap()
+
+    def close_gap(self, edits: list[str], flips: list[str]) -> None:
+        self._recorder.note_gap(edits, rollback_follows=bool(flips))
+        if flips:
+            self.on_corruption(flips)
+        if edits:
+            # Now, not at the next step: a checkpoint in between may need a rollback.
+            self._snapshot_if_due()
+
+    def on_corruption(self, names: list[str]) -> None:
+        self._started = time.perf_counter()
+        self._repair(names)
+
+    def on_late_alarm(self, alarm: Alarm) -> None:
+        self._started = time.perf_counter()
+        self._follow_up(alarm)
+
+    def close(self) -> None:
+        self.snapshots.close()
+
+    def judge(self, attempt: Attempt) -> Reading | None:
+        self._started = time.perf_counter()
+        self._recorder.learn_attributes()
+        attempt, skip = self._settle(attempt)
+        step = self._journal.current
+        assert step is not None
+        step.reading, step.skipped = attempt.reading, skip
+        if skip:
+            discard_step(self.monitor, step)
+        return None if skip else attempt.reading
+
+    def _settle(self, attempt: Attempt) -> tuple[Attempt, bool]:
+        """Every rollback ends in a new attempt, which is judged from the top like the first."""
+        step, every = self.loop.step, self._options.audit_every
+        audit = not self._noise.is_measured or (every is not None and step % every == 0)
+        reported = examined = False
+        while True:
+            if attempt.changed:
+                attempt = self._repair(attempt.changed) or attempt
+                continue
+            if jump := self.monitor.take_jump():
+                attempt = self._follow_up(jump) or attempt
+                continue
+            features, alarm = self.monitor.assess(step, attempt.reading)
+            if not (alarm or audit or attempt.reading.is_overflow):
+                break
+            if alarm and not reported:
+                self.sink.alarm(alarm, show=False)
+                reported = True
+            suspect, vote = attempt.reading, self._replay.vote(attempt)
+            attempt = vote.attempt
+            if attempt.changed:
+                continue
+            faulty = vote.evidence.no_two_agree or vote.evidence.one_differs
+            if faulty:
+                if not alarm and not suspect.is_finite:  # it looked like a routine overflow
+                    self.sink.alarm(alarm := non_finite_alarm(step, suspect), show=False)
+                self._conclude(step, alarm.reason if alarm else "a routine replay gave another result", vote.evidence)
+                features, alarm = self.monitor.assess(step, attempt.reading)
+            if alarm is None:
+                break
+            finite = alarm.kind != "non_finite"
+            if not examined and (not finite or is_extreme(features)) and not self._noise.is_present:
+                # A stuck fault is reproducible too, but it also spoils steps that were healthy.
+                examined = True
+                if (outcome := self._examine(alarm)) and outcome.attempt:
+                    attempt = outcome.attempt
+                    continue
+            if not finite:
+                self._skip(alarm, attempt.reading)
+                return attempt, True
+            if not faulty:
+                self._conclude(step, alarm.reason, vote.evidence)
+            break
+        self.monitor.accept(step, features, attempt.reading)
+        return attempt, False
+
+    def _skip(self, alarm: Alarm, reading: Reading) -> None:
+        assert self._journal.current is not None
+        labels = [micro_batch.label for micro_batch in self._journal.current.micro_batches]
+        if len(labels) == len(reading.losses) and not reading.loss_is_finite:
+            labels = [label for label, loss in zip(labels, reading.losses, strict=True) if not np.isfinite(loss)]
+        self._skips.append(alarm.step)
+        recent = sum(step > alarm.step - SKIP_WINDOW for step in self._skips)
+        evidence = Evidence(step_is_finite=False, skips_left=recent <= self._options.max_skips)
+        reason = f"{alarm.reason} on {listed(labels)}"
+        if not evidence.skips_left:
+            reason += f", which makes {recent} such steps in the last {SKIP_WINDOW}, more than `max_skips`"
+        self._conclude(alarm.step, reason, evidence)
+
+    def _repair(self, names: list[str]) -> Attempt | None:
+        step = self.loop.step
+        self._recorder.learn_attributes()
+        outcome = self._rollback.run(None, names)
+        self.adopt(outcome.own)
+        faults = [name for name in names if name not in outcome.own]
+        if faults or not self.guard.trusted or outcome.wrong_since is not None:
+            alarm = checksum_alarm(step, faults or names)
+            self.sink.alarm(alarm, show=False)
+            self._conclude(step, alarm.reason, outcome.evidence, outcome)
+        return outcome.attempt
+
+    def _follow_up(self, alarm: Alarm) -> Attempt | None:
+        """Answers an alarm about steps whose updates are already applied."""
+        finite = all(np.isfinite(series.values).all() for series in self.guard.seal.sizes().values())
+        finite = finite or alarm.kind != "state_jump" or np.isfinite(alarm.score)
+        # With noise, past steps never come out the same. Only an absurd value is evidence enough to go back.
+        comparable = not self._noise.is_present or (alarm.kind == "state_jump" and alarm.score > 1e3)
+        start = self._unexamined_since() if comparable else None
+        self.sink.alarm(alarm, show=start is None and finite)
+        outcome = self._examine(alarm) if start else None
+        if (outcome and outcome.wrong_since is None) or (not outcome and not finite):
+            self._conclude(alarm.step, alarm.reason, Evidence(state_is_finite=bool(finite)), outcome)
+        return outcome.attempt if outcome else None
+
+    def _unexamined_since(self) -> Snapshot | None:
+        kept, examined = self.snapshots.kept, self._recorder.examined_before
+        if not kept or not self._journal.since(examined):
+            return None
+        return next((snapshot for snapshot in reversed(kept) if snapshot.step <= examined), kept[0])
+
+    def _examine(self, alarm: Alarm) -> Outcome | None:
+        """Runs the steps that nobody has checked again, and reports if that finds a fault."""
+        if (start := self._unexamined_since()) is None:
+            return None
+        outcome = self._rollback.run(start, [])
+        self._recorder.examined_before = self.loop.step
+        if outcome.evidence.state_is_wrong or not self.guard.trusted:
+            step = alarm.step if outcome.wrong_since is None else outcome.wrong_since
+            seen = "" if step == alarm.step else f"at step {alarm.step} "
+            self._conclude(step, seen + alarm.reason, outcome.evidence, outcome)
+        return outcome if outcome.start else None
+
+    def _test_update(self) -> None:
+        """The second half of the self-test: the update, with its hooks, must repeat as well."""
+        self._recorder.learning = False
+        if not self._noise.is_present:
+            self._started, step = time.perf_counter(), self.loop.step - 1
+            outcome = self._rollback.run(None, [])
+            moved = self.rerunner.moved_generators
+            if not self.guard.trusted or moved:
+                if moved or outcome.evidence.no_two_agree:
+                    self._return_to_good_state(outcome)
+                    raise self_test_failure("optimizer step", moved)
+                self._conclude(step, "the self-test could not repeat it", outcome.evidence, outcome)
+            if outcome.evidence.state_is_wrong:
+                self._conclude(step, "the self-test gave another result", outcome.evidence, outcome)
+        self.sink.event("self_test", None, tolerance=self._noise.tolerance)
+
+    def _snapshot_if_due(self) -> None:
+        if self._recorder.is_snapshot_due():
+            try:
+                self._recorder.snapshot()
+            except (OSError, UnsupportedSetup) as error:
+                self._give_up(f"step {self.loop.step}: no snapshot could be taken. {error}", None)
+
+    def _conclude(self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None = None) -> None:
+        verdict, action = decide(evidence)
+        seconds, self._started = time.perf_counter() - self._started, time.perf_counter()
+        place = f"host {socket.gethostname()}, rank {self.loop.rank}, device {self.loop.device}"
+        unregistered = self.rerunner.moved_generators + self.rerunner.found_attributes
+        message = f"step {step}: {reason}. " + explain.verdict(evidence, outcome, seconds, place, unregistered)
+        rank = None if verdict == Verdict.REPRODUCIBLE else self.loop.rank
+        self.sink.incident(
+            Incident(step=step, verdict=verdict, action=action, rank=rank, message=message, seconds=seconds)
+        )
+        if action == Action.STOP:
+            if not evidence.state_is_finite:
+                self.guard.trusted = False
+                outcome = replace(outcome or Outcome(), start=None)
+            self._give_up(message, outcome)
+
+    def _give_up(self, message: str, outcome: Outcome | None) -> NoReturn:
+        if not self._options.warn_only:
+            self._return_to_good_state(outcome)
+            self.stop(message)
+        self._rollback.return_to_present()
+        message += ' Going on with detection alone, because `on_unrecoverable` is "warn".'
+        self.sink.event("recovery_off", None, cause=message)
+        warnings.warn(message, LLMFTWarning, stacklevel=2)
+        raise RecoveryAbandoned
+
+    def _return_to_good_state(self, outcome: Outcome | None) -> None:
+        """Leaves tensors, counters and the scheduler at the start of a step, ready to be saved."""
+        journal = self._journal
+        steps = [journal.current] if journal.current else []
+        if self.guard.trusted:
+            if steps and steps[0].own_values:
+                steps[0].own_values.put_back()
+        elif snapshot := self._rollback.restore(outcome.start if outcome else None):
+            steps = journal.since(snapshot.step) + steps
+            self.guard.trusted = True
+        else:
+            return
+        if steps:
+            self._side.restore(steps[0].micro_batches[0].side)

@@ -1,0 +1,103 @@
+"""Running the open window again until two attempts agree."""
+
+from dataclasses import dataclass
+
+from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.core.text import listed
+from lightning_llmft.engine.journal import Journal
+from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.noise import Noise
+from lightning_llmft.engine.rerun import Rerunner
+from lightning_llmft.recovery.fingerprint import Fingerprint
+from lightning_llmft.recovery.snapshots import Snapshots
+from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence
+
+
+@dataclass(frozen=True)
+class Vote:
+    """``attempt`` is the last one, whose gradients the model holds. If it damaged state, nothing was decided."""
+
+    attempt: Attempt
+    evidence: Evidence
+
+
+class Replay:
+    def __init__(
+        self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
+    ) -> None:
+        self._monitor = monitor
+        self._journal = journal
+        self._snapshots = snapshots
+        self._rerunner = rerunner
+        self._noise = noise
+
+    def vote(self, first: Attempt) -> Vote:
+        """The first vote on a finite step is also the self-test."""
+        fingerprints = [self._fingerprint(first)]
+        with self._rerunner.excursion():
+            vote = self._collect(fingerprints)
+        if not vote.attempt.changed and not self._noise.is_measured:
+            self._conclude_self_test(vote, fingerprints)
+        return vote
+
+    def _collect(self, fingerprints: list[Fingerprint]) -> Vote:
+        noise, most = self._noise, MOST_ATTEMPTS
+        while len(fingerprints) < most:
+            attempt = self._run_again()
+            if attempt.changed:
+                return Vote(attempt, Evidence())
+            last = self._fingerprint(attempt)
+            fingerprints.append(last)
+            agree = [last.agrees(other, noise.tolerance) for other in fingerprints[:-1]]
+            if not any(agree) and len(fingerprints) == MOST_ATTEMPTS and noise.explains(fingerprints):
+                agree = [last.agrees(other, noise.tolerance) for other in fingerprints[:-1]]
+                most += 1  # in case the last attempt was the faulty one
+            if any(agree):
+                return Vote(attempt, Evidence(one_differs=not all(agree)))
+        return Vote(attempt, Evidence(no_two_agree=True))
+
+    def _run_again(self) -> Attempt:
+        step = self._journal.current
+        assert step is not None and step.own_values is not None
+        if not step.has_edits:
+            step.own_values.put_back()
+            return self._rerunner.window(rewind=True)
+        # The values from before the edits exist only in a snapshot.
+        guard, snapshot = self._monitor.guard, self._snapshots.kept[-1]
+        if damaged := self._snapshots.restore(snapshot):
+            return Attempt(self._monitor.observe().reading, damaged)
+        guard.trusted = False
+        steps = self._journal.since(snapshot.step)
+        trace = self._rerunner.past(steps, to_the_end=True)
+        attempt = self._rerunner.window(rewind=not steps)
+        guard.trusted = True
+        return Attempt(attempt.reading, trace.damaged + attempt.changed)
+
+    def _fingerprint(self, attempt: Attempt) -> Fingerprint:
+        return Fingerprint.of(attempt.reading.losses, self._monitor.loop.state.gradients())
+
+    def _conclude_self_test(self, vote: Vote, fingerprints: list[Fingerprint]) -> None:
+        moved = self._rerunner.moved_generators
+        # A generator that leaves the loss alone and moves the gradient by round-off is as good as noise.
+        is_noise = self._noise.is_present and fingerprints[-1].has_same_losses(fingerprints[-2])
+        if vote.evidence.no_two_agree or (moved and not is_noise):
+            raise self_test_failure("forward and backward pass", moved)
+        reading = vote.attempt.reading
+        self._noise.is_measured = reading.is_finite and bool(reading.sizes["grad_max"].names)
+
+
+def self_test_failure(part: str, generators: list[str]) -> UnsupportedSetup:
+    if generators:
+        cause = (
+            f"it draws from a private generator, {listed(generators)}. Register it with "
+            "DualRecovery(track=[...]), as the object or by its attribute's name on the module"
+        )
+    else:
+        cause = (
+            "the likely cause is unregistered state that the step reads, such as a private generator, an "
+            "iterator or a global. Register it with DualRecovery(track=[...]). If there is none, this device "
+            "is already faulty"
+        )
+    return UnsupportedSetup(
+        f"DualRecovery's self-test failed: the {part} cannot be repeated; {cause}. FaultDetector alone needs no replay."
+    )

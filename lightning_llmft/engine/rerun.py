@@ -1,0 +1,172 @@
+"""Running recorded steps again, and coming back to the present afterwards."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.probes import Reading, Sizes
+from lightning_llmft.engine.journal import Journal, Step
+from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.seal import Seal, Values
+from lightning_llmft.recovery.side_state import Cell, SideState, SideStateKeeper
+
+
+@dataclass
+class Trace:
+    """What a run through past steps gave. It ends early at a step that damages the state or turns non-finite."""
+
+    results: list[tuple[Reading, Seal]] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    turned_non_finite: bool = False
+
+    @classmethod
+    def recorded(cls, steps: list[Step]) -> "Trace":
+        return cls([(step.reading, step.seal) for step in steps if step.reading and step.seal])
+
+    def first_difference(self, other: "Trace") -> int | None:
+        pairs = enumerate(zip(self.results, other.results, strict=True))
+        return next((index for index, (a, b) in pairs if a[1].sums.result() != b[1].sums.result()), None)
+
+    def excess_over(self, other: "Trace", index: int, *, by_tensor: bool) -> float:
+        """By what factor this trace's magnitudes exceed the other's at one step. Faults that matter inflate."""
+        mine, theirs = (_sizes(*trace.results[index]) for trace in (self, other))
+        factors = [1.0]
+        for statistic, series in mine.items():
+            own, others = (np.nan_to_num(s.values, nan=math.inf, posinf=math.inf) for s in (series, theirs[statistic]))
+            if not by_tensor or series.names != theirs[statistic].names:
+                own, others = own.max(initial=0, keepdims=True), others.max(initial=0, keepdims=True)
+            larger = (own > others) & (others > 0)
+            factors.append((own[larger] / others[larger]).max(initial=1))
+        return float(max(factors))
+
+
+def _sizes(reading: Reading, seal: Seal) -> Sizes:
+    return reading.sizes | seal.sizes()
+
+
+class Rerunner:
+    """Attributes:
+    active: Whether something is being run again right now.
+    moved_generators: Unregistered generators that the last excursion drew from.
+    """
+
+    def __init__(self, monitor: Monitor, journal: Journal, side: SideStateKeeper) -> None:
+        self._monitor = monitor
+        self._loop, self._guard = monitor.loop, monitor.guard
+        self._journal = journal
+        self._side = side
+        self.active = False
+        self.moved_generators: list[str] = []
+        self.found_attributes: list[str] = []
+        self._present: tuple[SideState, list[Cell]] | None = None
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether an excursion ended without finding its way back to the present."""
+        return self._present is not None
+
+    @contextmanager
+    def excursion(self) -> Iterator[None]:
+        """Surrounds every re-execution. Afterwards the loop stands where it stood, with the new results."""
+        side, journal = self._side, self._journal
+        if self._present is None:
+            present = side.capture()
+            self._present = present, side.differences(journal.cells_at_gap, present.cells)
+        present, set_in_gap = self._present
+        attributes, generators = side.scan(with_data=True), side.private_generators()
+        self.active = True
+        try:
+            with self._loop.reexecuting():
+                yield
+        finally:
+            self.active = False
+        self.moved_generators = [
+            name for name, now in side.private_generators().items() if generators.get(name, now) != now
+        ]
+        # An attribute that the self-test did not see change must not count the extra passes.
+        found = {cell: old for cell, old in side.changed_since(attributes).items() if not cell.is_flag}
+        for cell, old in found.items():
+            cell.write(old)
+        side.follow(found)
+        self.found_attributes = list(map(str, found))
+        if found:
+            message = f"step {self._loop.step}: steps also change {listed(self.found_attributes)}"
+            self._monitor.sink.event("rewinds", f"{message}; rewound from now on.", attributes=self.found_attributes)
+        if not self._guard.trusted:
+            return
+        self._present = None
+        if journal.running:
+            return
+        journal.cells_at_gap = side.read_cells(with_data=False)
+        side.restore(present, only=set_in_gap)
+        for edit in journal.edits:
+            edit.put_back()
+        if journal.edits:
+            self._guard.reseal()
+
+    def past(self, steps: list[Step], *, to_the_end: bool = False) -> Trace:
+        """Runs ``steps`` with their updates. The tensors must be as they were before the first."""
+        trace = Trace()
+        self._guard.reseal()
+        for step in steps:
+            attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
+            if step.skipped:
+                discard_step(self._monitor, step)
+            step.own_values = None
+            trace.results.append((attempt.reading, self._guard.reseal()))
+            self._monitor.sink.count("rerun_steps")
+            trace.damaged = attempt.changed
+            trace.turned_non_finite = bool(step.reading and step.reading.is_finite and not attempt.reading.is_finite)
+            if (trace.damaged or trace.turned_non_finite) and not to_the_end:
+                break
+        return trace
+
+    def window(self, *, rewind: bool) -> Attempt:
+        """Runs the open window up to, but without, its update. ``rewind`` unless past steps led up to it."""
+        assert self._journal.current is not None
+        self._monitor.sink.count("replays")
+        return self._run(self._journal.current, rewind=rewind, update=False)
+
+    def _run(self, step: Step, *, rewind: bool, update: bool) -> Attempt:
+        probes, guard = self._monitor.probes, self._guard
+        attempts: list[Attempt] = []
+        changed_before_edits: list[str] = []
+
+        def after_backward(loss: Tensor | None, completes_window: bool) -> bool:
+            probes.note_loss(loss)
+            if completes_window:
+                attempts.append(self._monitor.observe())
+            return update
+
+        probes.clear()
+        step.own_values = Values(guard.state, guard.self_updating, on_host=False)
+        for index, micro_batch in enumerate(step.micro_batches):
+            self._side.restore(micro_batch.side, None if rewind and index == 0 else micro_batch.set_in_gap)
+            micro_batch.side = self._side.capture()
+            if micro_batch.edits:
+                changed_before_edits += guard.start_check()()
+                for edit in micro_batch.edits:
+                    edit.put_back()
+                guard.reseal()
+            probes.attach()
+            try:
+                self._loop.run(micro_batch.batch.fresh_copy(), after_backward)
+            finally:
+                probes.detach()
+        attempt = attempts[0] if attempts else self._monitor.observe()
+        if self._journal.current is not step:
+            probes.clear()
+        return Attempt(attempt.reading, changed_before_edits + attempt.changed)
+
+
+def discard_step(monitor: Monitor, step: Step) -> None:
+    """Leaves no trace of a non-finite step: running statistics would keep its NaN for ever."""
+    if step.own_values:
+        step.own_values.put_back()
+    for weight in monitor.loop.state.trained().values():
+        weight.grad = None

@@ -1,0 +1,232 @@
+"""Restoring a snapshot and running up to the present, until the result can be trusted."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lightning_llmft.core.bits import differ_by_single_bits, real_values
+from lightning_llmft.core.checksum import Checksums
+from lightning_llmft.core.state import Slot
+from lightning_llmft.core.text import listed
+from lightning_llmft.engine.journal import Journal, Step
+from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.noise import Noise
+from lightning_llmft.engine.rerun import Rerunner, Trace
+from lightning_llmft.engine.seal import Values, version_of
+from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
+from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, MOST_ROLLBACKS_IN_A_ROW, Evidence
+
+# However the faults fall, one step gets no more restores than this.
+_MOST_RESTORES = 12
+# From the same state, a pass that is this much larger than another is the faulty one.
+_INFLATED = 2.0
+# Noise compounds over steps, so on a noisy device only an absurd difference counts.
+_INFLATED_DESPITE_NOISE = 1e3
+
+
+@dataclass
+class Outcome:
+    """Attributes:
+    start: The snapshot that was restored last.
+    wrong_since: The first step whose recorded result turned out to be wrong.
+    attempt: The new pass over the open window.
+    own: Tensors that proved to be changed by the recipe itself.
+    """
+
+    evidence: Evidence = field(default_factory=Evidence)
+    start: Snapshot | None = None
+    steps: int = 0
+    wrong_since: int | None = None
+    attempt: Attempt | None = None
+    own: list[str] = field(default_factory=list)
+
+
+class Rollback:
+    def __init__(
+        self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
+    ) -> None:
+        self._monitor, self._guard = monitor, monitor.guard
+        self._journal = journal
+        self._snapshots = snapshots
+        self._rerunner = rerunner
+        self._noise = noise
+        self.in_a_row: Counter[str] = Counter()
+        self._struck_in_step: set[str] = set()
+        self._restores = 0
+
+    def end_step(self) -> None:
+        """A step in which a tensor stayed whole ends its series of rollbacks."""
+        self.in_a_row = Counter({name: self.in_a_row[name] for name in self._struck_in_step})
+        self._struck_in_step, self._restores = set(), 0
+
+    def run(self, start: Snapshot | None, damaged: list[str]) -> Outcome:
+        """Rolls back to ``start``, or to the newest snapshot. The guard is trusted again only on success."""
+        outcome = Outcome(Evidence(state_is_wrong=bool(damaged)), start)
+        if damaged:
+            self._guard.trusted = False
+        with self._rerunner.excursion():
+            self._repeat(outcome, damaged)
+        return outcome
+
+    def _repeat(self, outcome: Outcome, damaged: list[str]) -> None:
+        others: list[Trace | None] = []  # passes that differ from the record; None for a visibly faulty one
+        while True:
+            self.in_a_row.update(damaged)
+            self._struck_in_step.update(damaged)
+            worst = max((self.in_a_row[name] for name in damaged), default=0)
+            if worst > MOST_ROLLBACKS_IN_A_ROW:
+                return _note(outcome, rollbacks_in_a_row=worst)
+            if len(others) >= MOST_ATTEMPTS - 1 or self._restores >= _MOST_RESTORES:
+                faulty = bool(others) and not any(others)
+                return _note(outcome, rerun_is_faulty=faulty, no_two_agree=not faulty)
+            sums_when_damaged = self._guard.sums
+            if (start := self.restore(outcome.start)) is None:
+                outcome.start = None
+                return _note(outcome, state_is_restorable=False, state_is_wrong=not self._guard.trusted)
+            if start is not outcome.start:
+                outcome.start, others = start, []
+            steps = self._journal.since(start.step)
+            outcome.steps = len(steps)
+            trace = self._rerunner.past(steps)
+            if trace.damaged:
+                damaged = trace.damaged
+                _note(outcome, state_is_wrong=True)
+                continue
+            if not self._is_confirmed(outcome, steps, trace, others):
+                damaged = []
+                continue
+            self._adopt_results(outcome, steps, trace)
+            damaged = self._redo_window(outcome, damaged, sums_when_damaged)
+            if not damaged:
+                self._guard.trusted = True
+                return None
+            _note(outcome, state_is_wrong=True)
+
+    def return_to_present(self) -> None:
+        """After a failed rollback: runs up to the present once more, and takes whatever comes out."""
+        if self._rerunner.is_stranded:
+            with self._rerunner.excursion():
+                if start := self.restore(None):
+                    steps = self._journal.since(start.step)
+                    self._rerunner.past(steps, to_the_end=True)
+                    if self._journal.current is not None:
+                        self._rerunner.window(rewind=not steps)
+                self._guard.trusted = True
+
+    def restore(self, preferred: Snapshot | None) -> Snapshot | None:
+        """Restores the preferred snapshot, or else the newest one that is intact."""
+        for snapshot in sorted(self._snapshots.kept, key=lambda kept: (kept is not preferred, -kept.step)):
+            if damaged := self._snapshots.restore(snapshot):
+                message = f"the snapshot of step {snapshot.step} is damaged in {listed(damaged)}, and was dropped."
+                self._monitor.sink.event("snapshot_damaged", message, snapshot=snapshot.step, tensors=damaged)
+                self._snapshots.drop(snapshot)
+                continue
+            self._guard.trusted = False
+            self._restores += 1
+            return snapshot
+        return None
+
+    def _is_confirmed(self, outcome: Outcome, steps: list[Step], trace: Trace, others: list[Trace | None]) -> bool:
+        """Whether to believe ``trace``. If not, it joins ``others``."""
+        record = Trace.recorded(steps)
+        if trace.turned_non_finite:
+            others.append(None)
+            return False
+        if self._noise.is_present:
+            if _first_absurd(trace, record) is not None:
+                others.append(None)
+                return False
+            return True
+        if (index := trace.first_difference(record)) is None:
+            return True
+        now, then = (
+            trace.excess_over(record, index, by_tensor=True),
+            record.excess_over(trace, index, by_tensor=True),
+        )
+        if now > max(then, _INFLATED) and index == 0:
+            # A stuck fault repeats itself, so agreement between two passes would prove nothing.
+            others.append(None)
+            return False
+        if not any(other and trace.first_difference(other) is None for other in others):
+            others.append(trace)
+            return len(others) == MOST_ATTEMPTS - 1 and self._is_noise(record, others)
+        oldest = self._snapshots.kept[0]
+        if index == 0 and then <= _INFLATED and outcome.start is not oldest:
+            # A mild stuck fault also differs from the first step on. It will do so from any snapshot.
+            outcome.start, others[:] = oldest, [None]
+            return False
+        if index == 0 and then <= _INFLATED and None in others:
+            others[:] = [None] * MOST_ATTEMPTS
+            return False
+        return True
+
+    def _is_noise(self, record: Trace, others: list[Trace | None]) -> bool:
+        """An accelerator that repeated the self-test by luck, or has a noisy update, shows it here."""
+        plausible = all(other and _first_absurd(other, record) is None for other in others)
+        return plausible and self._noise.admit_unmeasured()
+
+    def _adopt_results(self, outcome: Outcome, steps: list[Step], trace: Trace) -> None:
+        record = Trace.recorded(steps)
+        index = _first_absurd(record, trace) if self._noise.is_present else trace.first_difference(record)
+        if index is not None:
+            outcome.wrong_since = steps[index].number
+            _note(outcome, state_is_wrong=True)
+            self._monitor.forget_since(outcome.wrong_since)
+        if index is not None or self._noise.is_present:
+            for step, (reading, seal) in zip(steps, trace.results, strict=True):
+                step.reading, step.seal = reading, seal
+            newest = self._snapshots.kept[-1]
+            if newest is not outcome.start and (index is None or newest.step > steps[index].number):
+                self._snapshots.drop(newest)
+
+    def _redo_window(self, outcome: Outcome, suspects: list[str], earlier: Checksums) -> list[str]:
+        """Returns what is damaged again. A change that repeats and looks like arithmetic is the recipe's own."""
+        if self._journal.current is None:
+            return []
+        state = self._guard.state
+        before = Values(state, suspects, on_host=True).copies
+        marks = {name: (slot.tensor, version_of(slot.tensor)) for name, slot in state.slots().items()}
+        start_values = Values(state, [*suspects, *self._guard.self_updating], on_host=True)
+        attempt = self._rerunner.window(rewind=not outcome.steps)
+        slots, now = state.slots(), self._guard.sums
+        own = [
+            name
+            for name in attempt.changed
+            if name in suspects
+            and _is_own_change(
+                slots.get(name),
+                before.get(name),
+                marks.get(name),
+                repeats=self._noise.is_present or not self._noise.is_measured or now.get(name) == earlier.get(name),
+            )
+        ]
+        if own:
+            self._guard.self_updating.update(own)
+            self._journal.current.own_values = start_values
+            self._struck_in_step.difference_update(own)
+            outcome.own += own
+        outcome.attempt = Attempt(attempt.reading, [])
+        return [name for name in attempt.changed if name not in own]
+
+
+def _note(outcome: Outcome, **findings: object) -> None:
+    outcome.evidence = replace(outcome.evidence, **findings)  # type: ignore[arg-type]
+
+
+def _first_absurd(trace: Trace, other: Trace) -> int | None:
+    indices = range(len(trace.results))
+    return next((i for i in indices if trace.excess_over(other, i, by_tensor=False) > _INFLATED_DESPITE_NOISE), None)
+
+
+def _is_own_change(slot: Slot | None, before: Tensor | None, mark: tuple[Tensor, int] | None, repeats: bool) -> bool:
+    if slot is None or before is None or mark is None:
+        return True  # hardware neither creates nor removes tensors
+    after = slot.tensor.detach()
+    if slot.kind == "buffer":
+        is_counter = after.numel() == 1 or not after.is_floating_point()
+        seen_by_torch = slot.tensor is not mark[0] or version_of(slot.tensor) != mark[1]
+        return is_counter or seen_by_torch or not differ_by_single_bits(before, after)
+    largest_before, largest_after = (float(real_values(t).abs().max().to(torch.float64)) for t in (before, after))
+    return repeats and largest_after <= 16 * max(largest_before, 1.0) and not differ_by_single_bits(before, after)

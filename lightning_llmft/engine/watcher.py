@@ -1,0 +1,116 @@
+"""What the engine does about alarms when it cannot run anything again: report, or stop."""
+
+from collections import Counter
+from typing import Any, NoReturn
+
+from lightning_llmft.core.errors import UnrecoverableFault
+from lightning_llmft.core.records import Alarm
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.probes import Reading
+from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm
+
+# This many alarms in a row are a new normal, such as other data, and enter the history.
+_NEW_REGIME = 4
+# A tensor that changes in this many steps in a row is no longer reported.
+_REPEATED_CHANGES = 3
+
+
+class Watcher:
+    """Also the interface between the engine and whatever answers its alarms."""
+
+    def __init__(self, monitor: Monitor, *, stop_on_alarm: bool = False) -> None:
+        self.monitor = monitor
+        self.loop, self.sink, self.guard = monitor.loop, monitor.sink, monitor.guard
+        self._stop_on_alarm = stop_on_alarm
+        self._alarms_in_a_row = 0
+        self._changes_in_a_row: Counter[str] = Counter()
+        self._changed_in_step: set[str] = set()
+        self._first_step = True
+
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+        """The state is sealed and the micro-batch is about to run."""
+
+    def judge(self, attempt: Attempt) -> Reading | None:
+        """The gradients are complete. Returns the reading of those to apply, or ``None`` to skip the update."""
+        step = self.loop.step
+        if jump := self.monitor.take_jump():
+            self.on_late_alarm(jump)
+        if attempt.changed:
+            self.on_corruption(attempt.changed)
+        features, alarm = self.monitor.assess(step, attempt.reading)
+        self._alarms_in_a_row = self._alarms_in_a_row + 1 if alarm else 0
+        if alarm:
+            self._report(alarm)
+        if not alarm or self._alarms_in_a_row >= _NEW_REGIME:
+            self.monitor.accept(step, features, attempt.reading)
+        return attempt.reading
+
+    def end_micro_batch(self, *, ends_step: bool) -> None:
+        """The micro-batch is over. If it ended a step, the new state is sealed."""
+        if ends_step:
+            self._first_step = False
+            self._changes_in_a_row = Counter({name: self._changes_in_a_row[name] + 1 for name in self._changed_in_step})
+            self._changed_in_step = set()
+
+    def wants_verified_state(self) -> bool:
+        """Whether the state must be checked before the next micro-batch begins."""
+        return False
+
+    def open_gap(self) -> None:
+        """User code is about to run."""
+
+    def close_gap(self, edits: list[str], flips: list[str]) -> None:
+        """User code has run. The state is sealed again afterwards."""
+        if flips:
+            self.on_corruption(flips)
+
+    def on_corruption(self, names: list[str]) -> None:
+        # Without a replay, only the first step can show which buffers the recipe updates itself.
+        slots = self.loop.state.slots()
+        own = [name for name in names if self._first_step and (name not in slots or slots[name].kind == "buffer")]
+        repeated = [name for name in names if self._changes_in_a_row[name] + 1 >= _REPEATED_CHANGES]
+        self.adopt(own)
+        self._changed_in_step.update(names)
+        if faults := [name for name in names if name not in own]:
+            self._report(checksum_alarm(self.loop.step, faults))
+        if repeated:
+            self.guard.self_updating.update(repeated)
+            self.sink.event(
+                "self_updating",
+                f"step {self.loop.step}: {listed(repeated)} changed in {_REPEATED_CHANGES} steps in a row and "
+                "will not be reported again. Either a bit is stuck, or the recipe does this itself; then pass "
+                "FaultDetector(self_updating=[...]).",
+                tensors=repeated,
+            )
+
+    def adopt(self, names: list[str]) -> None:
+        if names:
+            self.guard.self_updating.update(names)
+            message = f"the recipe changes {listed(names)} during its steps, so checksums leave that alone."
+            self.sink.event("self_updating", f"step {self.loop.step}: {message}", tensors=names)
+
+    def on_late_alarm(self, alarm: Alarm) -> None:
+        self._report(alarm)
+
+    def close(self) -> None:
+        pass
+
+    def _report(self, alarm: Alarm) -> None:
+        self.sink.alarm(alarm, show=alarm.severe)
+        if self._stop_on_alarm and alarm.severe:
+            # Only a suspect gradient leaves the weights above suspicion.
+            self.guard.trusted = alarm.kind in ("statistics", "non_finite")
+            self.stop(f"step {alarm.step}: {alarm.reason}. Stopped, because `stop_on_alarm` is set.")
+
+    def stop(self, message: str) -> NoReturn:
+        checkpoint = None
+        if not self.guard.trusted:
+            message += " No good state is left to save; resume from an earlier checkpoint."
+        else:
+            try:
+                checkpoint = self.loop.save_checkpoint()
+                message += f" The last good state, before step {self.loop.step}, is in {checkpoint}."
+            except Exception as error:  # whatever went wrong here must not hide why the run stops
+                message += f" The last good state could not be saved: {error}."
+        self.sink.event("stop", None, cause=message, checkpoint=checkpoint and str(checkpoint))
+        raise UnrecoverableFault(message, checkpoint)

@@ -1,0 +1,54 @@
+"""From a fault's patterns to the modules and parameters that it may strike."""
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.names import matching
+from lightning_llmft.core.state import is_layer, plain_name
+from lightning_llmft.faults.fault import Fault
+
+
+def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
+    modules = {plain_name(name): module for name, module in model.named_modules() if name}
+    if fault.module is None:
+        return {name: module for name, module in modules.items() if is_layer(module)}
+    found = {name: modules[name] for name in matching(modules, fault.module, "Fault: `module`")}
+    # Containers such as ModuleList are never called, so they have no output to strike.
+    return found if fault.site not in ("activation", "activation_grad") else _called(found, fault)
+
+
+def _called(modules: dict[str, nn.Module], fault: Fault) -> dict[str, nn.Module]:
+    containers = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+    if called := {name: module for name, module in modules.items() if not isinstance(module, containers)}:
+        return called
+    raise ConfigurationError(
+        f"Fault: `module` {fault.module!r} matches only containers, which have no output. "
+        f"Name a module inside, as in {f'{fault.module}.*'!r}."
+    )
+
+
+def parameters_for(fault: Fault, model: nn.Module) -> dict[str, Tensor]:
+    """Candidates by name. A tied parameter answers to each of its names, and counts once."""
+    known = {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    names = list(known) if fault.parameter is None else matching(known, fault.parameter, "Fault: `parameter`")
+    if fault.module is not None:
+        prefixes = tuple(f"{name}." for name in modules_for(fault, model))
+        names = [name for name in names if name.startswith(prefixes)]
+    first_names = {id(known[name]): name for name in reversed(names) if known[name].is_floating_point()}
+    if not first_names:
+        raise ConfigurationError(f"Fault ({fault}): the patterns select no floating-point parameter.")
+    return {name: known[name] for name in reversed(first_names.values())}
+
+
+def optimizer_tensors(fault: Fault, weight: Tensor, optimizers: list[Optimizer]) -> dict[str, Tensor]:
+    """The optimizer's tensors for ``weight`` that the fault may strike. Counters only when it names them."""
+    state = {
+        str(key): value
+        for optimizer in optimizers
+        for key, value in optimizer.state.get(weight, {}).items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    if fault.state is None:
+        return {key: value for key, value in state.items() if value.dim() > 0 or weight.dim() == 0}
+    return {key: state[key] for key in matching(state, fault.state, "Fault: `state`")} if state else {}

@@ -1,0 +1,196 @@
+"""Everything besides tensors that a step reads or changes: generators, counters, logs and attributes."""
+
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.recovery.registers import (
+    Register,
+    generator_register,
+    global_generators,
+    register_for,
+    training_modes,
+)
+from lightning_llmft.recovery.saved import GENERATORS, Saved, package_of, save
+
+
+@dataclass(frozen=True)
+class Table:
+    """A dict, or an object's ``__dict__``, whose entries are saved one by one."""
+
+    label: str
+    entries: dict[Any, Any]
+    save: Callable[..., Saved]
+    ignored: frozenset[str] = frozenset()
+    # A callback's flags mean "already warned" or "switched on". Rewinding one would repeat what it guards.
+    rewind_flags: bool = True
+
+    @classmethod
+    def of(cls, label: str, owner: object, ignored: Iterable[str] = (), *, rewind_flags: bool = True) -> "Table":
+        save_value = functools.partial(save, package=package_of(owner))
+        return cls(label, vars(owner), save_value, frozenset(ignored), rewind_flags)
+
+    def cells(self) -> Iterator["Cell"]:
+        return (Cell(id(self.entries), key, self) for key in list(self.entries) if key not in self.ignored)
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """One entry of a table."""
+
+    table_id: int
+    key: Any
+    table: Table = field(compare=False)
+
+    def read(self, **options: Any) -> Saved | None:
+        entries = self.table.entries
+        return self.table.save(entries[self.key], **options) if self.key in entries else None
+
+    def write(self, saved: Saved | None) -> None:
+        if saved is None:
+            self.table.entries.pop(self.key, None)
+        else:
+            self.table.entries[self.key] = saved.restore()
+
+    @property
+    def is_flag(self) -> bool:
+        return isinstance(self.table.entries.get(self.key), bool)
+
+    def __str__(self) -> str:
+        return f"{self.table.label}.{self.key}".lstrip(".")
+
+
+Cells = dict[Cell, Saved | None]
+
+
+@dataclass
+class SideState:
+    cells: Cells
+    registers: list[tuple[Register, Any]]
+
+    @property
+    def size(self) -> int:
+        return sum(saved.size for saved in self.cells.values() if saved)
+
+
+class Sources(Protocol):
+    """Where a framework and its users keep side state."""
+
+    def registers(self) -> list[Register]:
+        """The framework's counters and the like."""
+
+    def followed_tables(self) -> list[Table]:
+        """Tables whose every entry belongs to the side state."""
+
+    def searched_tables(self) -> list[Table]:
+        """Attributes of users' objects. An entry joins the side state once it is seen to change."""
+
+
+class SideStateKeeper:
+    """Captures and restores side state, and learns which attributes belong to it."""
+
+    def __init__(self, model: nn.Module, sources: Sources, track: Sequence[object]) -> None:
+        self._sources = sources
+        # Each attribute with the value that it had before it was first seen to change.
+        self._followed: Cells = {}
+        self._tables: list[Table] = []
+        self._tracked: list[object] = []
+        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        self._registers = [*global_generators(devices), training_modes(model)]
+        for item in track:
+            self._track(model, item)
+
+    def _track(self, model: nn.Module, item: Any) -> None:
+        if isinstance(item, str):
+            path, _, name = item.rpartition(".")
+            try:
+                owner = functools.reduce(getattr, path.split("."), model) if path else model
+                value = getattr(owner, name)
+            except AttributeError as error:
+                raise ConfigurationError(f"DualRecovery: cannot track {item!r}: {error}.") from None
+            if name in getattr(owner, "__dict__", ()):
+                cell = Cell(id(vars(owner)), name, Table.of(path, owner))
+                self._followed[cell] = cell.read()
+        else:
+            value = item
+        self._tracked.append(value)
+        if register := register_for(value):
+            self._registers.append(register)
+        elif isinstance(value, dict | list | set | torch.Tensor):
+            self._tables.append(Table("", {"": value}, functools.partial(save, package="")))
+        elif hasattr(value, "__dict__"):
+            self._tables.append(Table.of(type(value).__name__, value))
+            held = [inner for inner in vars(value).values() if isinstance(inner, GENERATORS)]
+            self._tracked += held
+            self._registers += map(generator_register, held)
+        elif not isinstance(item, str):
+            raise ConfigurationError(
+                f"DualRecovery: cannot track {item!r}, which does not change in place. Give the name of the "
+                "module's attribute that holds it."
+            )
+
+    def _cells(self) -> list[Cell]:
+        tables = self._sources.followed_tables() + self._tables
+        return [*self._followed, *(cell for table in tables for cell in table.cells())]
+
+    def capture(self) -> SideState:
+        registers = self._registers + self._sources.registers()
+        return SideState(self.read_cells(), [(register, register.read()) for register in registers])
+
+    def read_cells(self, *, with_data: bool = True) -> Cells:
+        return {cell: cell.read(with_data=with_data) for cell in self._cells()}
+
+    def restore(self, state: SideState, only: Iterable[Cell] | None = None) -> None:
+        """Restores every register, and all cells or ``only`` some."""
+        for cell in {**state.cells, **dict.fromkeys(self._cells())} if only is None else only:
+            cell.write(self._value(state.cells, cell))
+        for register, value in state.registers:
+            register.write(value)
+
+    def differences(self, before: Cells, after: Cells) -> list[Cell]:
+        return [cell for cell in before | after if _differ(self._value(before, cell), self._value(after, cell))]
+
+    def _value(self, cells: Cells, cell: Cell) -> Saved | None:
+        return cells[cell] if cell in cells else self._followed.get(cell)
+
+    def scan(self, *, with_data: bool) -> Cells:
+        """The attributes that are not followed yet."""
+        followed = set(self._cells())
+        cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
+        return {cell: cell.read(with_data=with_data) for cell in cells if cell not in followed}
+
+    def changed_since(self, scan: Cells) -> Cells:
+        """The attributes that differ from ``scan``, with the values that they had then."""
+        now = self.scan(with_data=False)
+        cells = (cell for cell in scan | now if cell not in self._followed)
+        return {cell: scan.get(cell) for cell in cells if _differ(scan.get(cell), now.get(cell))}
+
+    def follow(self, cells: Cells) -> None:
+        self._followed |= cells
+
+    def private_generators(self) -> dict[str, bytes]:
+        """The state of each generator that users' objects hold and did not register."""
+        return {
+            str(cell): _generator_state(value)
+            for table in self._sources.searched_tables()
+            for cell in table.cells()
+            if isinstance(value := table.entries[cell.key], GENERATORS)
+            and not isinstance(value, random.SystemRandom)
+            and not any(value is tracked for tracked in self._tracked)
+        }
+
+
+def _generator_state(generator: Any) -> bytes:
+    state = generator_register(generator).read()
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
+
+
+def _differ(one: Saved | None, other: Saved | None) -> bool:
+    return one is not other if one is None or other is None else not one.is_like(other)

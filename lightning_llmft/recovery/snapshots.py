@@ -1,0 +1,170 @@
+"""Checksummed copies of the training state."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_llmft.core.bits import dense_parts
+from lightning_llmft.core.checksum import Checksums, checksum, checksums
+from lightning_llmft.core.state import Slot, TrainingState
+from lightning_llmft.recovery.stores import Store
+
+# One to restore, and an older one in case that is damaged. More would retain batches without bound.
+KEPT = 2
+
+
+@dataclass(eq=False)
+class _Copy:
+    handle: Any
+    checksum: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class _TensorNamed:
+    """Stands for a tensor within an optimizer's state."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """The state before ``step``."""
+
+    step: int
+    copies: dict[str, _Copy]
+    places: dict[str, tuple[Any, Any]]  # of buffers and parameters
+    declared_buffers: set[tuple[int, str]]
+    optimizer_layouts: list[dict[Any, Any]]
+
+
+class Snapshots:
+    """The newest two snapshots, oldest first. Tensors that did not change are shared between them."""
+
+    def __init__(self, state: TrainingState, store: Store) -> None:
+        self._state = state
+        self._store = store
+        self.kept: list[Snapshot] = []
+        self.size = 0
+
+    def reserve(self) -> int:
+        """Checks at the start that the snapshots will fit, and returns their expected size."""
+        slots = self._state.slots()
+        trained = [weight for weight in self._state.trained().values() if weight.requires_grad]
+        weights = sum(map(_size, trained))
+        moments = sum(_size(slot.tensor) for slot in slots.values() if slot.kind == "optimizer")
+        # Optimizers allocate lazily. Until this one has, expect Adam's two moments.
+        coming = 0 if moments else _moments_per_weight(self._state) * weights
+        constant = sum(_size(slot.tensor) for slot in slots.values()) - weights - moments
+        size = constant + KEPT * (weights + moments + coming)
+        on_host = all(weight.is_cpu for weight in trained)
+        self._store.require(size, also_on_host=weights + coming if on_host else 0)
+        return size
+
+    def take(self, step: int, sums: Checksums) -> None:
+        """Copies the live state, which the caller has verified to have the checksums ``sums``."""
+        while len(self.kept) >= KEPT:
+            self.drop(self.kept[0])
+        slots = self._state.slots()
+        previous = self.kept[-1].copies if self.kept else {}
+        copies = {name: held for name, held in previous.items() if sums.get(name) == held.checksum}
+        fresh = {name: slot.tensor for name, slot in slots.items() if name not in copies}
+        self.size = sum(_size(slot.tensor) for slot in slots.values())
+        self._store.require((self.size if self.kept else 0) + sum(map(_size, fresh.values())))
+        for name, tensor in fresh.items():
+            copies[name] = _Copy(self._store.put(tensor), sums[name], tensor.device)
+        names = {id(slot.tensor): name for name, slot in slots.items()}
+        layouts = [
+            {owner: _map_leaves(entry, lambda leaf: _placeholder(leaf, names)) for owner, entry in state.items()}
+            for state in (optimizer.state for optimizer in self._state.optimizers)
+        ]
+        places = {name: (slot.container, slot.key) for name, slot in slots.items() if slot.kind != "optimizer"}
+        self.kept.append(Snapshot(step, copies, places, self._state.declared_buffers(), layouts))
+
+    def drop(self, snapshot: Snapshot) -> None:
+        self.kept.remove(snapshot)
+        shared = {id(held) for other in self.kept for held in other.copies.values()}
+        for held in snapshot.copies.values():
+            if id(held) not in shared:
+                self._store.release(held.handle)
+
+    def restore(self, snapshot: Snapshot) -> list[str]:
+        """Restores in place. If copies that are needed are damaged, names them and changes nothing."""
+        slots = self._state.slots()
+        live = checksums({name: slot.tensor for name, slot in slots.items()}).result()
+        needed = {name: held for name, held in snapshot.copies.items() if live.get(name) != held.checksum}
+        if damaged := [name for name, held in needed.items() if not self._is_intact(held)]:
+            return damaged
+        tensors = {name: slot.tensor for name, slot in slots.items()}
+        for name, held in needed.items():
+            saved = self._store.get(held.handle)
+            assert saved is not None
+            tensors[name] = overwrite(slots.get(name), saved, held.device)
+            if name in snapshot.places:
+                container, key = snapshot.places[name]
+                container[key] = tensors[name]
+        for name, slot in slots.items():
+            if slot.kind == "buffer" and name not in snapshot.copies:
+                slot.clear_buffer(snapshot.declared_buffers)
+        for optimizer, layout in zip(self._state.optimizers, snapshot.optimizer_layouts, strict=True):
+            # Not load_state_dict, which would alias the snapshot's tensors and cast them.
+            optimizer.state.clear()
+            for owner, entry in layout.items():
+                optimizer.state[owner] = _map_leaves(entry, lambda leaf: _filled(leaf, tensors))
+        return []
+
+    def _is_intact(self, held: _Copy) -> bool:
+        saved = self._store.get(held.handle)
+        return saved is not None and checksum(saved.to(held.device)) == held.checksum
+
+    def close(self) -> None:
+        self.kept.clear()
+        self._store.close()
+
+
+def overwrite(slot: Slot | None, saved: Tensor, device: torch.device) -> Tensor:
+    """Gives the slot's tensor the saved value, keeping its identity where possible, and returns it."""
+    if slot is not None:
+        live = slot.tensor
+        if live.shape == saved.shape and live.dtype == saved.dtype and live.layout == torch.strided:
+            live.data.copy_(saved)
+            return live
+        if slot.kind == "parameter":
+            live.data = saved.to(device, copy=True)
+            return live
+    return saved.to(device, copy=True)
+
+
+def _size(tensor: Tensor) -> int:
+    return sum(part.nbytes for part in dense_parts(tensor))
+
+
+def _moments_per_weight(state: TrainingState) -> int:
+    groups = state.parameter_groups()
+    if all(isinstance(optimizer, torch.optim.SGD) for optimizer in state.optimizers):
+        return int(any(group["momentum"] for group in groups))
+    if all("Adafactor" in type(optimizer).__name__ for optimizer in state.optimizers):
+        return int(any(group.get("beta1") for group in groups))
+    return 2 + any(group.get("amsgrad") for group in groups)
+
+
+def _placeholder(leaf: Any, names: dict[int, str]) -> Any:
+    return _TensorNamed(names[id(leaf)]) if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+
+
+def _filled(leaf: Any, tensors: dict[str, Tensor]) -> Any:
+    return tensors[leaf.name] if isinstance(leaf, _TensorNamed) else copy.deepcopy(leaf)
+
+
+def _map_leaves(value: Any, change: Any) -> Any:
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        mapped.update((key, _map_leaves(inner, change)) for key, inner in value.items())
+        return mapped
+    if isinstance(value, list | tuple):
+        members = [_map_leaves(inner, change) for inner in value]
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    return change(value)

@@ -1,0 +1,152 @@
+"""Where snapshots keep their tensors: host memory or a folder."""
+
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+import torch
+from torch import Tensor
+
+from lightning_llmft.core.bits import raw_bytes
+from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.core.text import byte_size
+
+# Left for the data loader, activations and everything else on the host.
+_HEADROOM = 0.8
+
+
+class Store(Protocol):
+    place: str
+
+    def put(self, tensor: Tensor) -> Any:
+        """Copies a tensor and returns a handle."""
+
+    def get(self, handle: Any) -> Tensor | None:
+        """The copy, or ``None`` if it is gone."""
+
+    def release(self, handle: Any) -> None: ...
+
+    def require(self, size: int, also_on_host: int = 0) -> None:
+        """Raises unless ``size`` bytes in all fit here, while the run itself takes ``also_on_host`` more."""
+
+    def close(self) -> None: ...
+
+
+class HostStore:
+    """Reuses its buffers, because fresh pages cost more than the copy."""
+
+    place = "host memory"
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._free: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = {}
+        self._held = 0
+
+    def put(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided:
+            return tensor.detach().to("cpu", copy=True)
+        if spare := self._free.get((tensor.shape, tensor.dtype)):
+            return spare.pop().copy_(tensor.detach())
+        self._held += tensor.nbytes
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+    def get(self, handle: Tensor) -> Tensor:
+        return handle
+
+    def release(self, handle: Tensor) -> None:
+        if handle.layout == torch.strided:
+            self._free.setdefault((handle.shape, handle.dtype), []).append(handle)
+
+    def require(self, size: int, also_on_host: int = 0) -> None:
+        room = self._held + max(0, int(_HEADROOM * available_host_memory()) - also_on_host)
+        if size > (room := room if self._limit is None else min(room, self._limit)):
+            raise UnsupportedSetup(
+                f"DualRecovery needs {byte_size(size)} of host memory for snapshots, and may use "
+                f"{byte_size(room)}. Keep them on disk with DualRecovery(snapshot_dir=...), give the job more "
+                "memory (and raise `max_host_gb` if you set it), or use FaultDetector alone."
+            )
+
+    def close(self) -> None:
+        self._free.clear()
+
+
+class FolderStore:
+    """Raw bytes in a private subfolder, which is removed at the end. Snapshots do not outlive a run."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix="llmft-snapshots-", dir=folder))
+        except OSError as error:
+            raise UnsupportedSetup(f"DualRecovery cannot write to `snapshot_dir` {folder}: {error}.") from error
+        self.place = f"disk in {folder}"
+        self._numbers = itertools.count()
+        self._held = 0
+
+    def put(self, tensor: Tensor) -> Any:
+        if tensor.layout != torch.strided:
+            return tensor.detach().to("cpu", copy=True)
+        path = self._folder / f"{next(self._numbers)}.bin"
+        path.write_bytes(raw_bytes(tensor.detach().cpu()).numpy().data)
+        self._held += tensor.nbytes
+        return path, tensor.shape, tensor.dtype
+
+    def get(self, handle: Any) -> Tensor | None:
+        if isinstance(handle, Tensor):
+            return handle
+        path, shape, dtype = handle
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        try:
+            with path.open("rb") as file:
+                return tensor if file.readinto(raw_bytes(tensor).numpy().data) == tensor.nbytes else None
+        except OSError:
+            return None
+
+    def release(self, handle: Any) -> None:
+        if not isinstance(handle, Tensor):
+            path, shape, dtype = handle
+            path.unlink(missing_ok=True)
+            self._held -= shape.numel() * dtype.itemsize
+
+    def require(self, size: int, also_on_host: int = 0) -> None:
+        if size > (room := self._held + shutil.disk_usage(self._folder).free):
+            raise UnsupportedSetup(
+                f"DualRecovery needs {byte_size(size)} of {self.place} for snapshots, and {byte_size(room)} is "
+                "free. Choose another `snapshot_dir`, or use FaultDetector alone."
+            )
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def available_host_memory(root: Path = Path("/")) -> int:
+    """Free memory, within the limits that containers and SLURM set through cgroups."""
+    available = [psutil.virtual_memory().available]
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        memberships = []
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers == "":
+            mount, files = "", ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            mount, files = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            available += _room_in_cgroup(root / "sys/fs/cgroup" / mount / level, *files)
+    return min(available)
+
+
+def _room_in_cgroup(folder: Path, limit: str, usage: str, reclaimable: str) -> list[int]:
+    try:
+        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        used = int((folder / usage).read_text()) - int(counters.get(reclaimable, 0))
+        return [int((folder / limit).read_text()) - used]
+    except (OSError, ValueError):  # no such group, or a limit of "max"
+        return []

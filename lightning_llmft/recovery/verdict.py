@@ -1,0 +1,50 @@
+"""The verdict, as a pure function of the evidence."""
+
+from dataclasses import dataclass
+
+from lightning_llmft.core.records import Action, Verdict
+
+MOST_ATTEMPTS = 4
+MOST_ROLLBACKS_IN_A_ROW = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What checksums and re-execution found.
+
+    Attributes:
+        no_two_agree: Every attempt gave another result.
+        rollbacks_in_a_row: For the worst tensor, counting the one that it needs now.
+        rerun_is_faulty: Steps that were healthy come out wrong when they are run again.
+        state_is_wrong: A checksum is wrong, or running past steps again gave other checksums.
+        state_is_restorable: An intact snapshot exists.
+        one_differs: Two attempts agree and another does not.
+        step_is_finite: The loss and the gradients are.
+        state_is_finite: The weights and the optimizer's tensors are.
+        skips_left: One more skipped step fits in the budget.
+    """
+
+    no_two_agree: bool = False
+    rollbacks_in_a_row: int = 0
+    rerun_is_faulty: bool = False
+    state_is_wrong: bool = False
+    state_is_restorable: bool = True
+    one_differs: bool = False
+    step_is_finite: bool = True
+    state_is_finite: bool = True
+    skips_left: bool = True
+
+
+def decide(evidence: Evidence) -> tuple[Verdict, Action]:
+    """The first row that fits applies."""
+    if evidence.no_two_agree or evidence.rerun_is_faulty or evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW:
+        return Verdict.PERSISTENT, Action.STOP
+    if evidence.state_is_wrong:
+        return Verdict.CORRUPT_STATE, Action.ROLLBACK if evidence.state_is_restorable else Action.STOP
+    if evidence.one_differs:
+        return Verdict.TRANSIENT, Action.REPLAY
+    if not evidence.state_is_finite:
+        return Verdict.REPRODUCIBLE, Action.STOP
+    if evidence.step_is_finite:
+        return Verdict.REPRODUCIBLE, Action.CONTINUE
+    return Verdict.REPRODUCIBLE, Action.SKIP if evidence.skips_left else Action.STOP
