@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import re
 import shlex
-import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,25 +15,14 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_llmft.cli.quiet import without_noise
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.finetune import CausalLM, TextData
 
-# Lightning's warnings about things that this command does on purpose, or that a user cannot act on.
-_NOISE = (
-    "LightningCLI's args parameter",
-    "Experiment logs directory .* exists and is not empty",
-    "The dirpath has changed",
-    "Total length of `DataLoader` across ranks is zero",
-    ".* does not have many workers",
-    ".*LeafSpec",
-)
-
 
 def run(argv: list[str]) -> int:
-    with warnings.catch_warnings():
-        for message in _NOISE:
-            warnings.filterwarnings("ignore", message)
+    with without_noise():
         _RecipeCLI(argv).fit()
     return 0
 
