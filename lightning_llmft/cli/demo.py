@@ -124,7 +124,7 @@ def _comparison(results: dict[str, _Result], clean: _Result) -> Table:
     table = Table("run", "held-out loss", "every loss finite", "weights")
     for name, result in results.items():
         differing = sum(result.weights[key] != value for key, value in clean.weights.items())
-        weights = f"{differing} of {len(clean.weights)} tensors differ" if differing else "identical"
+        weights = f"{differing} tensors differ" if differing else "identical"
         finite = "yes" if all(map(math.isfinite, result.losses)) else "no"
         table.add_row(name, f"{result.held_out:.6f}", finite, "" if result is clean else weights)
     return table

@@ -31,6 +31,10 @@ def plain_name(name: str) -> str:
     return name.replace("._orig_mod", "").removeprefix("_orig_mod.")
 
 
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_layer(module: nn.Module) -> bool:
     """A leaf, or an owner of parameters: mixture-of-experts weights sit on modules that are not leaves."""
     return not module._modules or any(value is not None for value in module._parameters.values())

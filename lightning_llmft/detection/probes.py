@@ -1,6 +1,7 @@
 """Magnitudes of the loss, gradients, layer outputs and state, measured without waiting for the device."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from lightning_llmft.core.bits import real_values
 from lightning_llmft.core.compiled import compiled_modules
 from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.pending import scalars
-from lightning_llmft.core.state import Slot, is_layer, plain_name
+from lightning_llmft.core.state import Slot, plain_name, version_of
 
 
 class Series(NamedTuple):
@@ -113,6 +114,7 @@ class Probes:
         self._model = model
         self._handles: list[RemovableHandle] = []
         self._outputs: list[tuple[str, Sequence[Tensor]]] = []
+        self._latest: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
         self._losses: list[Tensor] = []
         self.layers: dict[nn.Module, str] = {}
         self.unprobed = 0
@@ -126,7 +128,12 @@ class Probes:
             fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
             if fused or isinstance(module, torch.jit.ScriptModule):
                 hidden.update(module.modules())
-        layers = {module: plain_name(name) for name, module in self._model.named_modules() if is_layer(module)}
+        # Blocks too: a norm turns a huge value in the residual stream into zeros, which no leaf would show.
+        layers = {
+            module: plain_name(name)
+            for name, module in self._model.named_modules()
+            if type(module).forward is not nn.Module.forward
+        }
         self.layers = {module: name for module, name in layers.items() if name and module not in hidden}
         self.unprobed = len(hidden.intersection(layers))
 
@@ -151,7 +158,12 @@ class Probes:
         if tensor is None or module not in self.layers or tensor.is_nested or tensor.layout != torch.strided:
             return
         if tensor.numel() and tensor.element_size() > 1 and not torch._C._are_functorch_transforms_active():
-            self._outputs.append((self.layers[module], torch.aminmax(tensor.detach())))
+            # A block often returns its last layer's output, which need not be read twice.
+            version = version_of(tensor)
+            repeated = self._outputs and self._latest[0]() is tensor and self._latest[1] == version
+            extremes = self._outputs[-1][1] if repeated else torch.aminmax(tensor.detach())
+            self._outputs.append((self.layers[module], extremes))
+            self._latest = weakref.ref(tensor), version
 
     def note_loss(self, loss: Tensor | None) -> None:
         if loss is not None:

@@ -66,6 +66,8 @@ class Engine:
         with self._working():
             if ends_step:
                 self._seal_update()
+            elif self._guard.was_touched():  # by the pass itself, as running statistics are
+                self._guard.note_versions(self._loop.state.slots())
             self.responder.end_micro_batch(ends_step=ends_step)
             if user_code_follows or self._monitor.has_rise:
                 self._verify(just_sealed=ends_step)

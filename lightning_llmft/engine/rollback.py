@@ -8,13 +8,13 @@ from torch import Tensor
 
 from lightning_llmft.core.bits import differ_by_single_bits, real_values
 from lightning_llmft.core.checksum import Checksums
-from lightning_llmft.core.state import Slot
+from lightning_llmft.core.state import Slot, version_of
 from lightning_llmft.core.text import listed
 from lightning_llmft.engine.journal import Journal, Step
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.noise import Noise
 from lightning_llmft.engine.rerun import Rerunner, Trace
-from lightning_llmft.engine.seal import Values, version_of
+from lightning_llmft.engine.seal import Values
 from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, MOST_ROLLBACKS_IN_A_ROW, Evidence
 

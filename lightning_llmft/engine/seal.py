@@ -12,7 +12,7 @@ from lightning_llmft.core.bits import bit_field, bit_mask, words
 from lightning_llmft.core.checksum import Checksums, checksum, checksums
 from lightning_llmft.core.names import matching
 from lightning_llmft.core.pending import Pending
-from lightning_llmft.core.state import Slot, TrainingState
+from lightning_llmft.core.state import Slot, TrainingState, version_of
 from lightning_llmft.detection.probes import Sizes, measure_state
 from lightning_llmft.recovery.snapshots import overwrite
 
@@ -83,8 +83,12 @@ class StateGuard:
         return self.seal
 
     def _measure(self, slots: dict[str, Slot]) -> Pending[Checksums]:
-        self._marks = [(slot, version_of(slot.tensor)) for slot in slots.values()]
+        self.note_versions(slots)
         return checksums({name: slot.tensor for name, slot in slots.items() if self.with_checksums})
+
+    def note_versions(self, slots: dict[str, Slot]) -> None:
+        """Writes up to now are no longer taken for edits. The next checksums still see them."""
+        self._marks = [(slot, version_of(slot.tensor)) for slot in slots.values()]
 
     @property
     def sums(self) -> Checksums:
@@ -125,10 +129,6 @@ class StateGuard:
 
     def _group_layout(self) -> list[object]:
         return [(id(group), list(map(id, group["params"]))) for group in self.state.parameter_groups()]
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _still_holds(slot: Slot) -> bool:

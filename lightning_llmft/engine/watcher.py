@@ -65,8 +65,11 @@ class Watcher:
             self.on_corruption(flips)
 
     def on_corruption(self, names: list[str]) -> None:
+        slots, sealed = self.loop.state.slots(), self.guard.seal.sums.result()
+        # Lazy modules make their parameters in the first forward pass. A flipped bit makes no tensor.
+        born = {name for name, slot in slots.items() if slot.kind == "parameter" and name not in sealed}
+        names = [name for name in names if name not in born]
         # Without a replay, only the first step can show which buffers the recipe updates itself.
-        slots = self.loop.state.slots()
         own = [name for name in names if self._first_step and (name not in slots or slots[name].kind == "buffer")]
         repeated = [name for name in names if self._changes_in_a_row[name] + 1 >= _REPEATED_CHANGES]
         self.adopt(own)

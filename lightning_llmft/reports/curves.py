@@ -28,6 +28,6 @@ def save_curves(path: Path, title: str, curves: Sequence[Curve], marks: Mapping[
     axes.set_title(title, pad=22, parse_math=False)
     axes.set(xlabel="step", ylabel="training loss")
     axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.legend(loc="outside lower center", ncols=len(curves), frameon=False, fontsize=9).get_texts():
-        text.set_parse_math(False)
+    for label in figure.legend(loc="outside lower center", ncols=len(curves), frameon=False, fontsize=9).get_texts():
+        label.set_parse_math(False)
     figure.savefig(path, dpi=120)

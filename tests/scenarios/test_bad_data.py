@@ -49,7 +49,7 @@ def test_a_rollback_repeats_a_skip():
 
 def test_endless_nan_stops_after_a_bounded_number_of_skips():
     recovery = DualRecovery()
-    with pytest.raises(UnrecoverableFault, match="11 such steps.*max_skips") as stop:
+    with pytest.raises(UnrecoverableFault, match=r"11 such steps.*max_skips") as stop:
         fit([recovery], unlabelled(range(5, 1000)), steps=1000)
     assert [item.action for item in recovery.incidents] == ["skip"] * 10 + ["stop"]
     assert all(tensor.isfinite().all() for tensor in torch.load(stop.value.checkpoint)["state_dict"].values())

@@ -161,11 +161,20 @@ def test_activation_checkpointing(reentrant, site):
     assert len(check([fault, weight_fault(12)], make_model=Checkpointed).flips) == 7
 
 
+class Unlogged(TinyLM):
+    """Lightning's own `self.log` does not compile."""
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    validation_step = training_step
+
+
 def compiled(part, backend):
     def make():
-        model = TinyLM()
         if part == "module":
-            return torch.compile(model, backend=backend)
+            return torch.compile(Unlogged(), backend=backend)
+        model = TinyLM()
         model.blocks = torch.compile(model.blocks, backend=backend, fullgraph=True)
         return model
 

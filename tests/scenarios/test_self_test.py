@@ -211,5 +211,5 @@ def test_refused_by_name_while_detection_works(model, name, advice):
 
 def test_several_processes_are_refused():
     trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
-    with pytest.raises(UnsupportedSetup, match="DDPStrategy.*devices=1"):
+    with pytest.raises(UnsupportedSetup, match=r"DDPStrategy.*devices=1"):
         FaultDetector().setup(trainer, TinyLM(), "fit")
