@@ -1,0 +1,72 @@
+"""Both kinds of checksum run here: the one for CPUs, and the one for accelerators."""
+
+import pytest
+import torch
+
+from lightning_llmft.core.bits import bit_mask, words
+from lightning_llmft.core.checksum import checksum, checksums, folded_checksums
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=[checksum, lambda tensor: folded_checksums([tensor]).item()], ids=["cpu", "folded"])
+def summed(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [1, 2, 4, 100])
+@pytest.mark.parametrize("shape", [(11, 13), (256, 256)])
+def test_the_same_bit_in_many_words(summed, dtype, count, shape):
+    tensor = torch.randn(shape).to(dtype)
+    before = summed(tensor)
+    assert summed(tensor.clone()) == before
+    for bit in range(8 * dtype.itemsize):
+        for elements in (torch.randperm(tensor.numel())[:count], torch.arange(count)):
+            struck = tensor.clone()
+            words(struck).view(-1)[elements] ^= bit_mask(bit, dtype)
+            assert summed(struck) != before
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_zeroed_row(summed, dtype):
+    tensor = torch.randn(256, 256).to(dtype)
+    struck = tensor.clone()
+    struck[17] = 0
+    assert summed(struck) != summed(tensor)
+
+
+# 2,042 words of 32 bits are one row of the fold.
+@pytest.mark.parametrize("distance", [1, 2, 256, 2042, 2044, 60_000])
+def test_two_words_swap(summed, distance):
+    tensor = torch.randn(256 * 256)
+    struck = tensor.clone()
+    struck[[5, 5 + distance]] = tensor[[5 + distance, 5]]
+    assert summed(struck) != summed(tensor)
+
+
+def test_bits_count_and_not_values(summed):
+    assert summed(torch.tensor([0.0])) != summed(torch.tensor([-0.0]))
+    assert summed(torch.tensor([torch.nan])) == summed(torch.tensor([torch.nan]))
+
+
+def test_strides_do_not_count(summed):
+    tensor = torch.randn(40, 30)
+    assert summed(tensor.T) == summed(tensor.T.contiguous())
+    assert summed(tensor.view(-1)[1:]) == summed(tensor.view(-1)[1:].clone())
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64, torch.complex64, torch.float8_e4m3fn])
+def test_any_dtype(summed, dtype):
+    assert summed(torch.tensor([1, 0, 1]).to(dtype)) != summed(torch.tensor([1, 1, 0]).to(dtype))
+
+
+def test_sparse_empty_and_scalar_tensors():
+    tensors = {"a": torch.eye(3).to_sparse(), "b": torch.eye(3).flip(0).to_sparse(), "c": torch.ones(0)}
+    assert len(set(checksums(tensors | {"d": torch.tensor(1.0)}).result().values())) == 4
+
+
+def test_a_folded_checksum_does_not_depend_on_its_neighbours():
+    tensors = [torch.randn(size) for size in (0, 3, 20_000, 7, *[16_000] * 140)]  # more than one batch
+    assert folded_checksums(tensors).tolist() == [folded_checksums([tensor]).item() for tensor in tensors]
