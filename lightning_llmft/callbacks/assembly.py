@@ -1,6 +1,7 @@
 """Builds one engine for a fit from whichever callbacks the Trainer has."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
@@ -25,7 +26,8 @@ from lightning_llmft.loops.lightning_hooks import names_callback
 from lightning_llmft.loops.lightning_support import require_recoverable
 
 
-def protect_fit(trainer: Trainer, extractor: FeatureExtractor) -> None:
+def protect_fit(trainer: Trainer, extractor: FeatureExtractor, watcher: Callable[..., Watcher] = Watcher) -> None:
+    """``watcher`` makes what answers alarms when there is no recovery."""
     find_callback(trainer, FeatureExtractor)  # refuses a second one
     detector, recovery = find_callback(trainer, FaultDetector), find_callback(trainer, DualRecovery)
     if recovery:
@@ -43,7 +45,7 @@ def protect_fit(trainer: Trainer, extractor: FeatureExtractor) -> None:
         recovery._loop = loop
         exits.callback(setattr, recovery, "_loop", None)
     else:
-        responder = Watcher(monitor, stop_on_alarm=bool(detector and detector.stop_on_alarm))
+        responder = watcher(monitor, stop_on_alarm=bool(detector and detector.stop_on_alarm))
     engine = Engine(monitor, responder)
     exits.callback(engine.close)
     _announce(monitor, responder, recovery)

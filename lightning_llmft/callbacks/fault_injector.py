@@ -1,8 +1,8 @@
 """The callback that plays faulty hardware."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -28,7 +28,7 @@ class FaultInjector(LLMFTCallback):
         seed: For everything that the faults leave open.
 
     Attributes:
-        flips: Every bit that flipped, with the old and the new value. They also go to the event log.
+        flips: Every element that changed, with the old and the new value. They also go to the event log.
     """
 
     def __init__(self, faults: Sequence[Fault], *, seed: int = 0) -> None:
@@ -48,17 +48,24 @@ class FaultInjector(LLMFTCallback):
         # Not on_train_start: the sanity check comes first, and would compile the model without the hooks.
         log = _event_log(trainer)
 
-        def record(flip: Flip) -> None:
-            self.flips.append(flip)
-            log.write("flip", **asdict(flip))
-
-        self._injection = Injection(self.faults, self.seed, pl_module, trainer.optimizers, self.flips, record)
         exits = ExitStack()
         on_teardown(trainer, exits.close)
-        exits.callback(setattr, self, "_injection", None)
-        exits.callback(self._injection.remove)
-        exits.callback(follow_passes(trainer, self._injection))
-        self._injection.install()
+        exits.enter_context(self._installed(trainer, lambda flips: log.write_all("flip", map(vars, flips))))
+
+    @contextmanager
+    def _installed(self, trainer: Trainer, report: Callable[[list[Flip]], None]) -> Iterator[None]:
+        def record(flips: list[Flip]) -> None:
+            self.flips += flips
+            report(flips)
+
+        module = trainer.lightning_module
+        self._injection = Injection(self.faults, self.seed, module, trainer.optimizers, self.flips, record)
+        with ExitStack() as exits:
+            exits.callback(setattr, self, "_injection", None)
+            exits.callback(self._injection.remove)
+            exits.callback(follow_passes(trainer, self._injection))
+            self._injection.install()
+            yield
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._injection:
@@ -77,13 +84,13 @@ class FaultInjector(LLMFTCallback):
                 f"{counted(len(missed), 'fault')} never struck: {listed(missed, 10)}. The run had "
                 f"{counted(trainer.global_step, 'step')}. A fault also misses if its module does not run or its "
                 "tensor does not exist at that moment: frozen weights have no gradient, and an optimizer has no "
-                "state before its first update.",
+                "state before its first update. A stuck bit that has its value already changes nothing.",
                 LLMFTWarning,
                 stacklevel=2,
             )
 
     def state_dict(self) -> dict[str, Any]:
-        faults = [asdict(fault) for fault in self.faults]
+        faults = [_stored(fault) for fault in self.faults]
         return self._versioned(faults=faults, flips=[asdict(flip) for flip in self.flips])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -92,12 +99,19 @@ class FaultInjector(LLMFTCallback):
         unclaimed = dict(enumerate(self.faults))
         positions = {}
         for old, fields in enumerate(state_dict["faults"]):
-            new = next((index for index, fault in unclaimed.items() if fault == Fault(**fields)), None)
+            new = next((index for index, fault in unclaimed.items() if _stored(fault) == fields), None)
             if new is not None:
                 positions[old] = new
                 del unclaimed[new]
         saved = [flip for flip in state_dict["flips"] if flip["fault"] in positions]
         self.flips = [Flip(**flip | {"fault": positions[flip["fault"]]}) for flip in saved]
+
+
+def _stored(fault: Fault) -> dict[str, Any]:
+    """A function is stored by its name, so that the checkpoint loads with weights_only."""
+    function = fault.corruption
+    name = function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__qualname__)
+    return vars(fault) | {"corruption": name}
 
 
 def _event_log(trainer: Trainer) -> EventLog:

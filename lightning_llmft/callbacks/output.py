@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -38,5 +39,9 @@ class EventLog:
         self._writer = JsonLinesWriter(self.path, EVENT_LOG_VERSION)
 
     def write(self, event: str, /, **fields: object) -> None:
+        self.write_all(event, [fields])
+
+    def write_all(self, event: str, records: Iterable[dict[str, object]]) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        self._writer.write({"event": event, "time": time, "step": self._trainer.global_step} | fields)
+        common: dict[str, object] = {"event": event, "time": time, "step": self._trainer.global_step}
+        self._writer.write(*(common | fields for fields in records))

@@ -14,18 +14,18 @@ class Problems:
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
-        self._found: list[str] = []
+        self.found: list[str] = []
 
     def __enter__(self) -> "Problems":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None and self._found:
-            raise ConfigurationError(f"{self._owner}: " + "; ".join(self._found) + ".")
+        if error_type is None and self.found:
+            raise ConfigurationError(f"{self._owner}: " + "; ".join(self.found) + ".")
 
     def require(self, holds: object, problem: str) -> None:
         if not holds:
-            self._found.append(problem)
+            self.found.append(problem)
 
     def integer(
         self, name: str, value: object, minimum: int, *, maximum: float = math.inf, optional: bool = False
@@ -56,6 +56,10 @@ class Problems:
     def one_of(self, name: str, value: object, allowed: Iterable[str]) -> None:
         options = list(allowed)
         if value not in options:
-            near = difflib.get_close_matches(str(value), options, n=1)
-            hint = f" (did you mean {near[0]!r}?)" if near else ""
-            self._found.append(f"`{name}` must be one of {', '.join(map(repr, options))}, got {value!r}{hint}")
+            choices = ", ".join(map(repr, options))
+            self.found.append(f"`{name}` must be one of {choices}, got {value!r}{suggestion(value, options)}")
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(str(word).lower(), list(known), n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""

@@ -21,11 +21,10 @@ class JsonLinesWriter:
         self._failing = False
         self._line_checked = False
 
-    def write(self, record: Mapping[str, object]) -> None:
-        fields = {"version": self._version} | {key: _portable(value) for key, value in record.items()}
-        line = json.dumps(fields, allow_nan=False).encode() + b"\n"
+    def write(self, *records: Mapping[str, object]) -> None:
+        rows = ({"version": self._version} | {key: _portable(row[key]) for key in row} for row in records)
         try:
-            self._append(line)
+            self._append(b"".join(json.dumps(row, allow_nan=False).encode() + b"\n" for row in rows))
         except OSError as error:
             self._line_checked = False
             if not self._failing:

@@ -1,6 +1,9 @@
 """The description of a fault, and the record of a flip."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from torch import Generator, Tensor
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.bits import BIT_FIELDS
@@ -9,6 +12,10 @@ MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")
 SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
 KINDS = ("transient", "intermittent", "permanent")
+BIT_CORRUPTIONS = ("flip", "stuck_at_0", "stuck_at_1")
+CORRUPTIONS = (*BIT_CORRUPTIONS, "zero", "random")
+REGIONS = ("element", "row", "tile")
+MOST_BITS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +35,13 @@ class Fault:
         state: Key of the optimizer's state, such as ``"exp_avg"``, for ``optimizer_state`` and ``update``.
             Without it, ``update`` strikes the new weight.
         element: Index into the flattened tensor.
-        count: How many elements are struck: drawn ones, or neighbours starting at ``element``.
+        region: What is struck as one: an ``element``, a ``row`` of the last dimension, or a 16×16 ``tile``.
+        count: How many regions are struck: drawn ones, or neighbours starting with that of ``element``.
+        corruption: ``flip``, ``stuck_at_0`` or ``stuck_at_1`` for the chosen bits; ``zero`` or ``random`` for
+            the whole value; or a function from the struck values and a seeded generator to their new values.
         bits: A position (0 is the least significant), or a field from which one position is drawn:
             ``sign``, ``exponent``, ``mantissa`` or ``any``.
+        bit_count: Bits in each element: that one, and others drawn from the whole word.
         kind: ``transient`` strikes once. ``permanent`` strikes in every pass from then on; in stored state
             it holds the bit at its flipped value. ``intermittent`` strikes once, then by chance in each pass.
         probability: That chance.
@@ -45,8 +56,11 @@ class Fault:
     parameter: str | None = None
     state: str | None = None
     element: int | None = None
+    region: str = "element"
     count: int = 1
+    corruption: str | Callable[[Tensor, Generator], Tensor] = "flip"
     bits: int | str = "exponent"
+    bit_count: int = 1
     kind: str = "transient"
     probability: float = 0.5
 
@@ -62,6 +76,14 @@ class Fault:
             problems.integer("element", self.element, 0, optional=True)
             problems.integer("count", self.count, 1)
             problems.positive("probability", self.probability, 1)
+            problems.one_of("region", self.region, REGIONS)
+            if not callable(self.corruption):
+                problems.one_of("corruption", self.corruption, CORRUPTIONS)
+            problems.integer("bit_count", self.bit_count, 1, maximum=MOST_BITS)
+            problems.require(
+                self.corruption in BIT_CORRUPTIONS or (self.bits, self.bit_count) == ("exponent", 1),
+                f"`bits` and `bit_count` apply only to the corruptions {', '.join(BIT_CORRUPTIONS)}",
+            )
             if isinstance(self.bits, str):
                 problems.one_of("bits", self.bits, BIT_FIELDS)
             else:
@@ -89,7 +111,13 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True)
 class Flip:
-    """One bit that flipped. ``fault`` is the position of its fault in the injector's list."""
+    """One element that changed.
+
+    Attributes:
+        fault: The position of its fault in the injector's list.
+        bit: The highest bit that changed.
+        mask: All the bits that changed.
+    """
 
     fault: int
     step: int
@@ -100,5 +128,6 @@ class Flip:
     dtype: str
     element: int
     bit: int
+    mask: int
     old: float
     new: float

@@ -33,13 +33,13 @@ class Injection:
         model: nn.Module,
         optimizers: list[Optimizer],
         earlier: Sequence[Flip],
-        on_flip: Callable[[Flip], None],
+        on_flips: Callable[[list[Flip]], None],
     ) -> None:
         self._faults = faults
         self._seed = seed
         self._model = model
         self._optimizers = optimizers
-        self._on_flip = on_flip
+        self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
         self._hooks = ExitStack()
@@ -206,19 +206,17 @@ class Injection:
             self._strike_stored(strike)
 
     def _flip(self, strike: Strike, tensor: Tensor, target: str) -> None:
-        for change in strike.flip(tensor):
-            self._on_flip(
-                Flip(
-                    fault=strike.index,
-                    step=self._step,
-                    micro_batch=self._micro_batch,
-                    attempt=self._attempt,
-                    site=strike.fault.site,
-                    target=target,
-                    dtype=str(tensor.dtype).removeprefix("torch."),
-                    **change._asdict(),
-                )
-            )
+        place: dict[str, Any] = {
+            "fault": strike.index,
+            "step": self._step,
+            "micro_batch": self._micro_batch,
+            "attempt": self._attempt,
+            "site": strike.fault.site,
+            "target": target,
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+        }
+        if changes := strike.corrupt(tensor):
+            self._on_flips([Flip(**place, **change._asdict()) for change in changes])
 
 
 def _lasts(strike: Strike) -> bool:

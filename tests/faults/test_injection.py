@@ -1,8 +1,11 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 
 from lightning_llmft import ConfigurationError, DualRecovery, Fault, FaultInjector, LLMFTWarning
+from lightning_llmft.core.bits import words
 from tests.support import bits, events, fit, gradient_fault, same_weights, weight_fault
 
 # Bit 0 is the least significant.
@@ -121,3 +124,69 @@ def test_every_problem_of_a_fault_is_listed_at_once():
         Fault(site="loss", parameter="head.weight", bits="exponant", count=0, kind="stuck")
     for word in ("`step` or `rate`", "`parameter`", "exponant", "`count`", "intermittent"):
         assert word in str(error.value)
+
+
+def struck_weights(**fields):
+    """The head's 48×32 weights after a fault in the last update, those of a clean run, and the flips."""
+    run = inject(Fault(step=1, site="update", parameter="head.weight", **fields), steps=2)
+    return run.model.head.weight.data, fit(steps=2).model.head.weight.data, run.flips
+
+
+def test_several_bits_flip_in_each_element():
+    struck, clean, flips = struck_weights(bits=31, bit_count=3, count=5)
+    masks = [mask % 2**32 for mask in (words(struck) ^ words(clean)).flatten().tolist() if mask]
+    assert masks == [flip.mask for flip in flips]
+    assert [(mask.bit_count(), mask >> 31) for mask in masks] == [(3, 1)] * 5
+
+
+@pytest.mark.parametrize(("corruption", "sign"), [("stuck_at_0", 1), ("stuck_at_1", -1)])
+def test_a_stuck_bit_changes_only_the_elements_that_had_the_other_value(corruption, sign):
+    struck, clean, flips = struck_weights(corruption=corruption, bits="sign", region="row", element=40)
+    assert torch.equal(struck[1], sign * clean[1].abs())
+    assert 0 < len(flips) == (struck != clean).sum() < 32
+
+
+@pytest.mark.parametrize(
+    ("region", "count", "area"),
+    [("element", 2, np.s_[17, 20:22]), ("row", 2, np.s_[17:19]), ("tile", 1, np.s_[16:32, 16:])],
+)
+def test_regions_are_zeroed(region, count, area):
+    struck, clean, _ = struck_weights(corruption="zero", region=region, count=count, element=17 * 32 + 20)
+    clean[area] = 0
+    assert torch.equal(struck, clean)
+
+
+def test_drawn_tiles_are_aligned_and_end_at_the_edge():
+    fault = Fault(step=0, site="weight", parameter="head.bias", region="tile", count=2, corruption="zero")
+    tiles = Counter(flip.element // 16 for flip in inject(fault, steps=1).flips)
+    assert list(tiles.values()) == [16, 16]
+
+
+def test_random_values_use_every_bit():
+    struck, clean, flips = struck_weights(corruption="random", region="tile")
+    assert len(flips) == (words(struck) != words(clean)).sum() == 256
+    assert all(64 < sum(flip.mask >> bit & 1 for flip in flips) < 192 for bit in range(32))
+
+
+def test_a_function_corrupts_and_its_checkpoint_loads():
+    def jitter(values, generator):
+        return values + 1 + torch.rand(values.shape, generator=generator)
+
+    struck, clean, flips = struck_weights(corruption=jitter, count=3)
+    assert ((struck - clean) >= 1).sum() == 3
+    assert flips == struck_weights(corruption=jitter, count=3)[2]
+
+    fault = weight_fault(0, bits="exponent", corruption=jitter)
+    first = inject(fault, steps=1)
+    first.trainer.save_checkpoint("saved.ckpt", weights_only=False)
+    assert inject(fault, steps=2, ckpt_path="saved.ckpt").flips == first.flips
+
+
+def test_a_function_that_returns_the_wrong_thing_is_named():
+    with pytest.raises(ConfigurationError, match=r"must return a tensor of shape \(1,\), got NoneType"):
+        struck_weights(corruption=lambda values, generator: None)
+
+
+def test_bits_do_not_go_with_whole_values():
+    with pytest.raises(ConfigurationError, match="apply only to"):
+        Fault(step=0, site="weight", corruption="zero", bits=3)
