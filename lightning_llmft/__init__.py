@@ -10,7 +10,7 @@ from lightning_llmft.core.errors import (
     UnrecoverableFault,
     UnsupportedSetup,
 )
-from lightning_llmft.core.records import Alarm, Incident
+from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
 
 if TYPE_CHECKING:
     from lightning_llmft.callbacks.dual_recovery import DualRecovery
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_llmft.faults.fault import Fault, Flip
 
 __all__ = [
+    "Action",
     "Alarm",
     "ConfigurationError",
     "DualRecovery",
@@ -33,6 +34,7 @@ __all__ = [
     "LLMFTWarning",
     "UnrecoverableFault",
     "UnsupportedSetup",
+    "Verdict",
 ]
 
 # These import torch and Lightning, which takes seconds that `llmft --help` should not have to wait.

@@ -63,6 +63,16 @@ class _RecipeCLI(LightningCLI):
         if self.config.ckpt_path is not None:
             _check_checkpoint(Path(self.config.ckpt_path), trainer.max_steps)
 
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            # jsonargparse buries a callback's own complaint in a page about types.
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, ConfigurationError):
+                cause = cause.__cause__
+            raise cause or error from None
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.datamodule.setup()  # Bad data should not leave a folder behind.
         out = Path(str(self.config.out)).expanduser()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-BIT_FIELDS = ("sign", "exponent", "mantissa", "any")
+BIT_FIELDS = ("sign", "exponent", "top_exponent", "mantissa", "any")
 
 
 def words(tensor: Tensor) -> Tensor:
@@ -27,6 +27,7 @@ def bit_field(field: str, dtype: torch.dtype) -> range:
     return {
         "sign": range(width - 1, width),
         "exponent": range(mantissa, width - 1),
+        "top_exponent": range(width - 2, width - 1),
         "mantissa": range(mantissa),
         "any": range(width),
     }[field]

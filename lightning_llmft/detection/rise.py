@@ -11,7 +11,7 @@ from lightning_llmft.core.records import Alarm
 _WINDOW = 32
 # One high point is a hard batch. Two in a row are a rise; more are asked for while the baseline is thin.
 _POINTS, _POINTS_EARLY = 2, 4
-_SPREADS, _SHARE, _SHARE_EARLY = 5.0, 0.25, 0.5
+_SPREADS, _SHARE = 5.0, 0.25
 
 
 class RiseWatch:
@@ -41,8 +41,9 @@ class RiseWatch:
         if len(losses) <= points:
             return None
         level, spread = _level(losses[:-points])
-        share = _SHARE if len(losses) >= 16 else _SHARE_EARLY
-        return _alarm(step, level, losses[-points:].min(), max(_SPREADS * spread, share * abs(level)), points)
+        caution = 1 if len(losses) >= 16 else 3  # a few points say little about the spread
+        margin = caution * max(_SPREADS * spread, _SHARE * abs(level))
+        return _alarm(step, level, losses[-points:].min(), margin, points)
 
     def _slow(self, step: int, losses: np.ndarray) -> Alarm | None:
         if len(losses) < _WINDOW:

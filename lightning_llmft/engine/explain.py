@@ -18,9 +18,24 @@ def verdict(evidence: Evidence, outcome: Outcome | None, seconds: float, place: 
         text = f"A replay differed, so the fault was transient. Repaired in {took}."
     else:
         return _reproducible(evidence, outcome, action)
-    if unregistered:
-        text += f" The cause may instead be {listed(unregistered)}: register it with DualRecovery(track=[...])."
-    return text
+    if outcome and outcome.unexplained is not None and action == Action.ROLLBACK:
+        text += " That step showed no damage: either its fault was small, or it reads state that is not rewound."
+    elif not unregistered and (evidence.no_two_agree or evidence.rerun_is_faulty):
+        text += " A step that reads state which is not rewound, such as a global, looks the same."
+    return text + _blame(unregistered)
+
+
+def unrepeated(step: int, unregistered: list[str]) -> str:
+    return (
+        f"running step {step} again gave other bits, but no better result, so the run goes on unchanged. Either a "
+        f"small fault struck there, or that step reads state which is not rewound.{_blame(unregistered)}"
+    )
+
+
+def _blame(unregistered: list[str]) -> str:
+    if not unregistered:
+        return ""
+    return f" The cause may be {listed(unregistered)}, which is not rewound: see DualRecovery(track=[...])."
 
 
 def _why_persistent(evidence: Evidence) -> str:
@@ -45,9 +60,11 @@ def _rollback(outcome: Outcome | None, took: str) -> str:
 
 def _reproducible(evidence: Evidence, outcome: Outcome | None, action: Action) -> str:
     if outcome is not None or not evidence.state_is_finite:
-        tried = f"Running {counted(outcome.steps, 'step')} again gave the same result, so the" if outcome else "The"
+        result = "the same" if outcome is None or outcome.unexplained is None else "no better"
+        tried = f"Running {counted(outcome.steps, 'step')} again gave {result} result, so the" if outcome else "The"
         ending = "Training goes on." if action == Action.CONTINUE else "Training cannot go on."
-        return f"{tried} likely cause is the recipe or its data, not the hardware: check the learning rate. {ending}"
+        advice = "check the learning rate and the batches"
+        return f"{tried} likely cause is the recipe or its data, not the hardware: {advice}. {ending}"
     text = "A replay gave the same result, so the cause is the data or the recipe."
     endings = {Action.CONTINUE: "Nothing was changed.", Action.SKIP: "The update was skipped."}
     return f"{text} {endings.get(action, 'Check the labels and the learning rate.')}"

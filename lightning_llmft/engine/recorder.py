@@ -5,11 +5,12 @@ from typing import Any
 from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import UnsupportedSetup
 from lightning_llmft.core.text import listed
+from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.journal import Journal, MicroBatch, Step
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.seal import PARAMETER_GROUPS, Values
 from lightning_llmft.recovery.batches import RetainedBatch
-from lightning_llmft.recovery.side_state import Cells, SideStateKeeper
+from lightning_llmft.recovery.side_state import NOTHING, SideStateKeeper
 from lightning_llmft.recovery.snapshots import Snapshots
 
 # Retained batches may take this much, or as much as a snapshot, before the next snapshot is taken early.
@@ -19,29 +20,33 @@ _JOURNAL_BYTES = 256_000_000
 class Recorder:
     """Attributes:
     examined_before: Steps before this one were run again and found good.
-    learning: Whether attributes that steps change are still being looked for.
+    cut_off: Whether earlier steps can no longer be run into the present, so that a snapshot starts afresh.
     """
 
     def __init__(
-        self, monitor: Monitor, journal: Journal, snapshots: Snapshots, side: SideStateKeeper, every: int
+        self,
+        monitor: Monitor,
+        journal: Journal,
+        snapshots: Snapshots,
+        side: SideStateKeeper,
+        attributes: AttributeWatch,
+        every: int,
     ) -> None:
         self._loop, self._sink, self._guard = monitor.loop, monitor.sink, monitor.guard
         self._journal = journal
         self._snapshots = snapshots
         self._side = side
+        self._attributes = attributes
         self._every = every
         self.examined_before = 0
-        self.learning = True
         self._retained = 0
-        self._cut_off = False
-        self._before_step: tuple[Cells, int] | None = None
-        self._before_gap: Cells | None = None
+        self.cut_off = False
         self._gradients_before_gap: Checksums | None = None
 
     def is_snapshot_due(self) -> bool:
         if self._journal.current is not None:
             return False
-        if self._cut_off or not self._snapshots.kept:
+        if self.cut_off or not self._snapshots.kept:
             return True
         newest = self._snapshots.kept[-1].step
         too_much = self._retained > max(_JOURNAL_BYTES, self._snapshots.size)
@@ -50,10 +55,11 @@ class Recorder:
     def snapshot(self) -> None:
         journal, snapshots = self._journal, self._snapshots
         snapshots.take(self._loop.step, self._guard.sums)
-        if self._cut_off and len(snapshots.kept) > 1:
+        self.cut_off |= self._attributes.note_snapshot()
+        if self.cut_off and len(snapshots.kept) > 1:
             snapshots.drop(snapshots.kept[0])
         journal.past, journal.edits = journal.since(snapshots.kept[0].step), []
-        self._retained, self._cut_off = 0, False
+        self._retained, self.cut_off = 0, False
         self._sink.count("snapshots")
 
     def begin_micro_batch(self, batch: Any, label: str, adds_to_gradients: bool) -> None:
@@ -71,57 +77,28 @@ class Recorder:
         set_in_gap = self._side.differences(journal.cells_at_gap, side.cells)
         journal.current.micro_batches.append(MicroBatch(RetainedBatch(batch), label, side, set_in_gap, journal.edits))
         journal.edits, journal.running = [], True
-        if self.learning:
-            self._before_step = self._side.scan(with_data=True), self._hook_count()
-
-    def learn_attributes(self) -> None:
-        """Follows the attributes that the running micro-batch has changed so far."""
-        if self._before_step is None:
-            return
-        scan, hooks = self._before_step
-        # A flag that guards the installation of hooks must stay set, or each replay would install them again.
-        flags = hooks == self._hook_count()
-        changed = self._side.changed_since(scan)
-        found = {cell: old for cell, old in changed.items() if not cell.is_flag or (flags and cell.table.rewind_flags)}
-        if found:
-            self._side.follow(found)
-            names = list(map(str, found))
-            self._sink.event("rewinds", f"steps change {listed(names)}; replays rewind that too.", attributes=names)
-
-    def _hook_count(self) -> int:
-        hooks = (
-            hook
-            for module in self._loop.state.model.modules()
-            for table in (module._forward_hooks, module._forward_pre_hooks)
-            for hook in table.values()
-        )
-        return sum(not getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks)
+        self._attributes.begin_micro_batch()
 
     def end_micro_batch(self, ends_step: bool) -> None:
         journal = self._journal
-        self.learn_attributes()
-        self._before_step, journal.running = None, False
-        journal.cells_at_gap = self._side.read_cells(with_data=False)
+        self._attributes.end_micro_batch()
+        journal.running, journal.cells_at_gap = False, self._side.read_cells(NOTHING)
         if ends_step:
             step, journal.current = journal.current, None
             assert step is not None
             step.seal, step.own_values = self._guard.seal, None
             journal.past.append(step)
             self._retained += step.size
-            self._cut_off |= step.has_edits
+            self.cut_off |= step.has_edits or bool(self._attributes.late) or self._attributes.hooks_changed
 
     def open_gap(self) -> None:
-        self._before_gap = self._side.scan(with_data=False)
+        self._attributes.open_gap()
         if self._journal.current is not None:
             self._gradients_before_gap = self._gradient_sums()
 
     def note_gap(self, edits: list[str], *, rollback_follows: bool) -> None:
         """Makes sure that no rollback undoes what user code did in the gap."""
-        scan, self._before_gap = self._before_gap, None
-        changed = {} if scan is None else self._side.changed_since(scan)
-        self._side.follow({cell: old for cell, old in changed.items() if cell.table.rewind_flags or not cell.is_flag})
-        # Earlier steps cannot be run into this state, so a snapshot starts afresh after it.
-        self._cut_off |= bool(changed or edits)
+        self.cut_off |= self._attributes.close_gap() or bool(edits)
         if edits and (rollback_follows or self._journal.current is not None):
             values = Values(self._guard.state, edits, on_host=True)
             if self._journal.current is not None and (PARAMETER_GROUPS in edits or len(values.copies) < len(edits)):

@@ -17,6 +17,7 @@ from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.detection.scoring import is_extreme
 from lightning_llmft.engine import explain
+from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, non_finite_alarm
 from lightning_llmft.engine.noise import Noise
@@ -59,9 +60,10 @@ class Recoverer(Watcher):
         folder = options.snapshot_dir
         self.store: Store = FolderStore(folder) if folder else HostStore(options.max_host_bytes)
         self.snapshots = snapshots = Snapshots(self.loop.state, self.store)
-        self.rerunner = rerunner = Rerunner(monitor, journal, side)
+        self._attributes = attributes = AttributeWatch(self.loop, self.sink, side)
+        self.rerunner = rerunner = Rerunner(monitor, journal, side, attributes)
         self._noise = noise = Noise(self.loop, self.sink)
-        self._recorder = Recorder(monitor, journal, snapshots, side, options.snapshot_every)
+        self._recorder = Recorder(monitor, journal, snapshots, side, attributes, options.snapshot_every)
         self._replay = Replay(monitor, journal, snapshots, rerunner, noise)
         self._rollback = Rollback(monitor, journal, snapshots, rerunner, noise)
         self._skips: deque[int] = deque(maxlen=options.max_skips + 1)
@@ -78,7 +80,7 @@ class Recoverer(Watcher):
         self._recorder.end_micro_batch(ends_step)
         if ends_step:
             self._rollback.end_step()
-            if self._recorder.learning and self._noise.is_measured:
+            if self._attributes.closely and self._noise.is_measured:
                 self._test_update()
 
     def open_gap(self) -> None:
@@ -105,7 +107,7 @@ class Recoverer(Watcher):
 
     def judge(self, attempt: Attempt) -> Reading | None:
         self._started = time.perf_counter()
-        self._recorder.learn_attributes()
+        self._attributes.learn()
         attempt, skip = self._settle(attempt)
         step = self._journal.current
         assert step is not None
@@ -132,7 +134,7 @@ class Recoverer(Watcher):
             if alarm and not reported:
                 self.sink.alarm(alarm, show=False)
                 reported = True
-            suspect, vote = attempt.reading, self._replay.vote(attempt)
+            suspect, vote = attempt.reading, self._replay.vote(attempt, self._find_start_of_step)
             attempt = vote.attempt
             if attempt.changed:
                 continue
@@ -160,6 +162,11 @@ class Recoverer(Watcher):
         self.monitor.accept(step, features, attempt.reading)
         return attempt, False
 
+    def _find_start_of_step(self) -> None:
+        """An attribute that changed unnoticed is known only at the snapshot. Running from there recovers it."""
+        if self._attributes.learn_late():
+            self._examine_from(None, self.loop.step, "earlier steps were run again for a replay")
+
     def _skip(self, alarm: Alarm, reading: Reading) -> None:
         assert self._journal.current is not None
         labels = [micro_batch.label for micro_batch in self._journal.current.micro_batches]
@@ -175,7 +182,6 @@ class Recoverer(Watcher):
 
     def _repair(self, names: list[str]) -> Attempt | None:
         step = self.loop.step
-        self._recorder.learn_attributes()
         outcome = self._rollback.run(None, names)
         self.adopt(outcome.own)
         faults = [name for name in names if name not in outcome.own]
@@ -208,17 +214,29 @@ class Recoverer(Watcher):
         """Runs the steps that nobody has checked again, and reports if that finds a fault."""
         if (start := self._unexamined_since()) is None:
             return None
-        outcome = self._rollback.run(start, [])
         self._recorder.examined_before = self.loop.step
-        if outcome.evidence.state_is_wrong or not self.guard.trusted:
-            step = alarm.step if outcome.wrong_since is None else outcome.wrong_since
-            seen = "" if step == alarm.step else f"at step {alarm.step} "
-            self._conclude(step, seen + alarm.reason, outcome.evidence, outcome)
+        outcome = self._examine_from(start, alarm.step, alarm.reason)
         return outcome if outcome.start else None
+
+    def _examine_from(self, start: Snapshot | None, seen_at: int, reason: str) -> Outcome:
+        outcome = self._rollback.examine(start)
+        if outcome.evidence.state_is_wrong or not self.guard.trusted:
+            step = seen_at if outcome.wrong_since is None else outcome.wrong_since
+            self._conclude(
+                step, reason if step == seen_at else f"at step {seen_at} {reason}", outcome.evidence, outcome
+            )
+        elif outcome.unexplained is not None:
+            self._recorder.cut_off = True
+            message = explain.unrepeated(outcome.unexplained, self._unregistered())
+            self.sink.event("unrepeated", f"step {self.loop.step}: {message}", first_step=outcome.unexplained)
+        return outcome
+
+    def _unregistered(self) -> list[str]:
+        return self.rerunner.moved_generators + self._attributes.not_rewound
 
     def _test_update(self) -> None:
         """The second half of the self-test: the update, with its hooks, must repeat as well."""
-        self._recorder.learning = False
+        self._attributes.closely = False
         if not self._noise.is_present:
             self._started, step = time.perf_counter(), self.loop.step - 1
             outcome = self._rollback.run(None, [])
@@ -243,7 +261,9 @@ class Recoverer(Watcher):
         verdict, action = decide(evidence)
         seconds, self._started = time.perf_counter() - self._started, time.perf_counter()
         place = f"host {socket.gethostname()}, rank {self.loop.rank}, device {self.loop.device}"
-        unregistered = self.rerunner.moved_generators + self.rerunner.found_attributes
+        # A callback's flag is how people make a fault of their own strike once. That is no news after a repair.
+        doubtful = verdict == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
+        unregistered = self._unregistered() + self._side.iterators() if doubtful else self.rerunner.moved_generators
         message = f"step {step}: {reason}. " + explain.verdict(evidence, outcome, seconds, place, unregistered)
         rank = None if verdict == Verdict.REPRODUCIBLE else self.loop.rank
         self.sink.incident(

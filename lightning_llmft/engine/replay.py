@@ -1,5 +1,6 @@
 """Running the open window again until two attempts agree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_llmft.core.errors import UnsupportedSetup
@@ -31,9 +32,10 @@ class Replay:
         self._rerunner = rerunner
         self._noise = noise
 
-    def vote(self, first: Attempt) -> Vote:
-        """The first vote on a finite step is also the self-test."""
+    def vote(self, first: Attempt, prepare: Callable[[], None]) -> Vote:
+        """The first vote on a finite step is also the self-test. ``prepare`` may overwrite the gradients."""
         fingerprints = [self._fingerprint(first)]
+        prepare()
         with self._rerunner.excursion():
             vote = self._collect(fingerprints)
         if not vote.attempt.changed and not self._noise.is_measured:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading, Sizes
+from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.journal import Journal, Step
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.seal import Seal, Values
-from lightning_llmft.recovery.side_state import Cell, SideState, SideStateKeeper
+from lightning_llmft.recovery.side_state import NOTHING, Cell, SideState, SideStateKeeper
+
+# A little below what raises an alarm: a share of the loss, a factor on any statistic, and one on a state tensor.
+_WORSE_LOSS, _WORSE_OVERALL, _WORSE_TENSOR = 0.2, 4.0, 16.0
 
 
 @dataclass
@@ -35,14 +38,30 @@ class Trace:
     def excess_over(self, other: "Trace", index: int, *, by_tensor: bool) -> float:
         """By what factor this trace's magnitudes exceed the other's at one step. Faults that matter inflate."""
         mine, theirs = (_sizes(*trace.results[index]) for trace in (self, other))
-        factors = [1.0]
-        for statistic, series in mine.items():
-            own, others = (np.nan_to_num(s.values, nan=math.inf, posinf=math.inf) for s in (series, theirs[statistic]))
-            if not by_tensor or series.names != theirs[statistic].names:
-                own, others = own.max(initial=0, keepdims=True), others.max(initial=0, keepdims=True)
-            larger = (own > others) & (others > 0)
-            factors.append((own[larger] / others[larger]).max(initial=1))
-        return float(max(factors))
+        return _excess(mine, theirs, by_tensor=by_tensor)
+
+    def is_worse_than(self, other: "Trace") -> bool:
+        """Whether this trace shows damage that the other does not, as opposed to merely other bits."""
+        for index, (mine, theirs) in enumerate(zip(self.results, other.results, strict=True)):
+            loss, other_loss = mine[0].loss or 0.0, theirs[0].loss or 0.0
+            if (
+                loss - other_loss > _WORSE_LOSS * abs(other_loss)
+                or self.excess_over(other, index, by_tensor=False) > _WORSE_OVERALL
+                or _excess(mine[1].sizes(), theirs[1].sizes(), by_tensor=True) > _WORSE_TENSOR
+            ):
+                return True
+        return False
+
+
+def _excess(mine: Sizes, theirs: Sizes, *, by_tensor: bool) -> float:
+    factors = [1.0]
+    for statistic, series in mine.items():
+        own, others = (np.nan_to_num(s.values, nan=math.inf, posinf=math.inf) for s in (series, theirs[statistic]))
+        if not by_tensor or series.names != theirs[statistic].names:
+            own, others = own.max(initial=0, keepdims=True), others.max(initial=0, keepdims=True)
+        larger = (own > others) & (others > 0)
+        factors.append((own[larger] / others[larger]).max(initial=1))
+    return float(max(factors))
 
 
 def _sizes(reading: Reading, seal: Seal) -> Sizes:
@@ -55,14 +74,14 @@ class Rerunner:
     moved_generators: Unregistered generators that the last excursion drew from.
     """
 
-    def __init__(self, monitor: Monitor, journal: Journal, side: SideStateKeeper) -> None:
+    def __init__(self, monitor: Monitor, journal: Journal, side: SideStateKeeper, attributes: AttributeWatch) -> None:
         self._monitor = monitor
         self._loop, self._guard = monitor.loop, monitor.guard
         self._journal = journal
         self._side = side
+        self._attributes = attributes
         self.active = False
         self.moved_generators: list[str] = []
-        self.found_attributes: list[str] = []
         self._present: tuple[SideState, list[Cell]] | None = None
 
     @property
@@ -75,10 +94,12 @@ class Rerunner:
         """Surrounds every re-execution. Afterwards the loop stands where it stood, with the new results."""
         side, journal = self._side, self._journal
         if self._present is None:
+            self._attributes.learn_late()
             present = side.capture()
-            self._present = present, side.differences(journal.cells_at_gap, present.cells)
+            set_in_gap = side.differences(journal.cells_at_gap, present.cells)
+            self._present = present, [cell for cell in set_in_gap if cell not in self._attributes.late]
         present, set_in_gap = self._present
-        attributes, generators = side.scan(with_data=True), side.private_generators()
+        generators = side.private_generators()
         self.active = True
         try:
             with self._loop.reexecuting():
@@ -88,26 +109,25 @@ class Rerunner:
         self.moved_generators = [
             name for name, now in side.private_generators().items() if generators.get(name, now) != now
         ]
-        # An attribute that the self-test did not see change must not count the extra passes.
-        found = {cell: old for cell, old in side.changed_since(attributes).items() if not cell.is_flag}
-        for cell, old in found.items():
-            cell.write(old)
-        side.follow(found)
-        self.found_attributes = list(map(str, found))
-        if found:
-            message = f"step {self._loop.step}: steps also change {listed(self.found_attributes)}"
-            self._monitor.sink.event("rewinds", f"{message}; rewound from now on.", attributes=self.found_attributes)
         if not self._guard.trusted:
             return
         self._present = None
+        # What the steps did not change again was changed between them.
+        for cell in side.unchanged(self._attributes.late):
+            cell.write(present.cells.get(cell))
         if journal.running:
             return
-        journal.cells_at_gap = side.read_cells(with_data=False)
+        journal.cells_at_gap = side.read_cells(NOTHING)
         side.restore(present, only=set_in_gap)
         for edit in journal.edits:
             edit.put_back()
         if journal.edits:
             self._guard.reseal()
+
+    def put_back_side_state(self) -> None:
+        """As it was when the excursion began."""
+        assert self._present is not None
+        self._side.restore(self._present[0])
 
     def past(self, steps: list[Step], *, to_the_end: bool = False) -> Trace:
         """Runs ``steps`` with their updates. The tensors must be as they were before the first."""

@@ -32,6 +32,7 @@ class Outcome:
     start: The snapshot that was restored last.
     wrong_since: The first step whose recorded result turned out to be wrong.
     attempt: The new pass over the open window.
+    unexplained: The first step that came out differently, where its recorded result shows no damage.
     own: Tensors that proved to be changed by the recipe itself.
     """
 
@@ -39,6 +40,7 @@ class Outcome:
     start: Snapshot | None = None
     steps: int = 0
     wrong_since: int | None = None
+    unexplained: int | None = None
     attempt: Attempt | None = None
     own: list[str] = field(default_factory=list)
 
@@ -70,7 +72,17 @@ class Rollback:
             self._repeat(outcome, damaged)
         return outcome
 
-    def _repeat(self, outcome: Outcome, damaged: list[str]) -> None:
+    def examine(self, start: Snapshot | None) -> Outcome:
+        """Like ``run``, when nothing proves a fault. The present is replaced only by something better."""
+        current = self._journal.current
+        if self._noise.is_present or (current and current.has_edits):
+            return self.run(start, [])
+        outcome = Outcome(start=start)
+        with self._snapshots.spare(self._monitor.loop.step) as present, self._rerunner.excursion():
+            self._repeat(outcome, [], present)
+        return outcome
+
+    def _repeat(self, outcome: Outcome, damaged: list[str], present: Snapshot | None = None) -> None:
         others: list[Trace | None] = []  # passes that differ from the record; None for a visibly faulty one
         while True:
             self.in_a_row.update(damaged)
@@ -97,12 +109,31 @@ class Rollback:
             if not self._is_confirmed(outcome, steps, trace, others):
                 damaged = []
                 continue
+            record = Trace.recorded(steps)
+            index = None if self._noise.is_present else trace.first_difference(record)
+            if index is not None and not record.is_worse_than(trace):
+                outcome.unexplained = steps[index].number
+                if present and not outcome.evidence.state_is_wrong and self._go_back_to(present, outcome):
+                    return None
             self._adopt_results(outcome, steps, trace)
             damaged = self._redo_window(outcome, damaged, sums_when_damaged)
             if not damaged:
                 self._guard.trusted = True
                 return None
             _note(outcome, state_is_wrong=True)
+
+    def _go_back_to(self, present: Snapshot, outcome: Outcome) -> bool:
+        if self._snapshots.restore(present):
+            return False
+        self._rerunner.put_back_side_state()
+        current = self._journal.current
+        if current and current.own_values:
+            current.own_values.put_back()
+        self._guard.reseal()
+        if current:
+            outcome.attempt = self._rerunner.window(rewind=True)
+        self._guard.trusted = True
+        return True
 
     def return_to_present(self) -> None:
         """After a failed rollback: runs up to the present once more, and takes whatever comes out."""

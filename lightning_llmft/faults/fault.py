@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 
 from torch import Generator, Tensor
 
@@ -40,7 +41,7 @@ class Fault:
         corruption: ``flip``, ``stuck_at_0`` or ``stuck_at_1`` for the chosen bits; ``zero`` or ``random`` for
             the whole value; or a function from the struck values and a seeded generator to their new values.
         bits: A position (0 is the least significant), or a field from which one position is drawn:
-            ``sign``, ``exponent``, ``mantissa`` or ``any``.
+            ``sign``, ``exponent``, ``top_exponent``, ``mantissa`` or ``any``.
         bit_count: Bits in each element: that one, and others drawn from the whole word.
         kind: ``transient`` strikes once. ``permanent`` strikes in every pass from then on; in stored state
             it holds the bit at its flipped value. ``intermittent`` strikes once, then by chance in each pass.
@@ -84,10 +85,12 @@ class Fault:
                 self.corruption in BIT_CORRUPTIONS or (self.bits, self.bit_count) == ("exponent", 1),
                 f"`bits` and `bit_count` apply only to the corruptions {', '.join(BIT_CORRUPTIONS)}",
             )
-            if isinstance(self.bits, str):
+            if isinstance(self.bits, Integral):
+                problems.integer("bits", self.bits, 0)
+            elif isinstance(self.bits, str):
                 problems.one_of("bits", self.bits, BIT_FIELDS)
             else:
-                problems.integer("bits", self.bits, 0)
+                problems.require(False, f"`bits` must be a position or one of {BIT_FIELDS}, got {self.bits!r}")
             for name, sites in (
                 ("module", MODULE_SITES + PARAMETER_SITES),
                 ("parameter", PARAMETER_SITES),

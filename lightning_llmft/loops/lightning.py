@@ -62,7 +62,8 @@ class LightningLoop:
         self._run_batch = self._optimization.run
         self._save = trainer.save_checkpoint
         self.state = TrainingState(trainer.lightning_module, lambda: trainer.optimizers)
-        self.sources: Sources = LightningSources(trainer, self._user_code)
+        self._sources = LightningSources(trainer, self._user_code)
+        self.sources: Sources = self._sources
         self.is_reexecuting = False
         self._after_backward: AfterBackward
         self._engine: Engine
@@ -104,7 +105,13 @@ class LightningLoop:
             else:
                 on_refused_checkpoint(filepath)
 
+        def observe(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            known = set(epoch_loop._results)
+            original(*args, **kwargs)
+            self._sources.logged_by_observers.update(epoch_loop._results.keys() - known)
+
         wrappers: list[tuple[object, str, Callable[..., Any]]] = [
+            *((observer, hook, observe) for observer, hook in user_code.observing_hooks()),
             (epoch_loop.val_loop, "run", validate),
             (trainer.fit_loop, "on_advance_end", end_epoch),
             (trainer, "save_checkpoint", save_checkpoint),

@@ -52,6 +52,14 @@ class UserCode:
         observers = self.observers()
         return [c for c in self._trainer.callbacks if c not in observers and _overrides(c, STEP_HOOKS)]
 
+    def gap_callbacks(self) -> list[Callback]:
+        """The callbacks that run only between steps."""
+        others = self.observers() + self.step_callbacks()
+        return [c for c in self._trainer.callbacks if c not in others and _overrides(c, BATCH_HOOKS + EPOCH_HOOKS)]
+
+    def observing_hooks(self) -> list[tuple[Callback, str]]:
+        return [(c, hook) for c in self.observers() for hook in STEP_HOOKS if _overrides(c, [hook])]
+
     def runs_in(self, hooks: Sequence[str]) -> bool:
         trainer = self._trainer
         callbacks = (callback for callback in trainer.callbacks if not self.is_declared_observer(callback))

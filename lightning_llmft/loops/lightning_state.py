@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from lightning_llmft.core.state import plain_name
 from lightning_llmft.loops.lightning_hooks import UserCode
 from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.saved import Saved, save_attributes
+from lightning_llmft.recovery.saved import save_attributes, save_plain
 from lightning_llmft.recovery.side_state import Table
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -56,15 +56,17 @@ def _scaler(scaler: Any) -> Register:
     return Register(lambda: copies(plain.read()), lambda tensors: plain.write(copies(tensors)))
 
 
-def _save_logged(entry: object, **_: object) -> Saved:
-    # Lightning replaces the tensors of a logged value, and never writes into them.
-    return save_attributes(entry)
+def _knobs_only(owner: object) -> frozenset[str]:
+    knobs = bool | int | float | str | None
+    return frozenset(name for name, value in vars(owner).items() if not isinstance(value, knobs))
 
 
 class LightningSources:
     def __init__(self, trainer: Trainer, user_code: UserCode) -> None:
         self._trainer: Any = trainer
         self._user_code = user_code
+        # Observers do not run again, so what they logged must outlast a replay.
+        self.logged_by_observers: set[str] = set()
 
     def registers(self) -> list[Register]:
         trainer = self._trainer
@@ -94,7 +96,8 @@ class LightningSources:
         model = trainer.lightning_module
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         return [
-            Table("logged", trainer.fit_loop.epoch_loop._results, _save_logged),
+            # Lightning replaces the tensors of a logged value, and never writes into them.
+            Table("logged", trainer.fit_loop.epoch_loop._results, save_attributes, frozenset(self.logged_by_observers)),
             *(Table("group", group, Table.of("", model).save, frozenset({"params"})) for group in groups),
             *(Table.of("scheduler", config.scheduler) for config in trainer.lr_scheduler_configs),
             *(
@@ -117,6 +120,11 @@ class LightningSources:
             *(
                 Table.of(type(callback).__name__, callback, ("log", "log_dict"), rewind_flags=False)
                 for callback in self._user_code.step_callbacks()
+            ),
+            # A step may read a number that such a callback sets between steps.
+            *(
+                Table(type(callback).__name__, vars(callback), save_plain, _knobs_only(callback), rewind_flags=False)
+                for callback in self._user_code.gap_callbacks()
             ),
             *([Table.of("datamodule", trainer.datamodule, ("trainer",))] if trainer.datamodule else []),
         ]

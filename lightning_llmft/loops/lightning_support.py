@@ -12,6 +12,11 @@ from lightning_llmft.core.errors import UnsupportedSetup
 
 
 def require_one_device(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise UnsupportedSetup(
+            f"lightning_llmft needs lightning.pytorch's Trainer, and this one is from {type(trainer).__module__}. "
+            "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
+        )
     if not isinstance(trainer.strategy, SingleDeviceStrategy):
         raise UnsupportedSetup(
             f"lightning_llmft supports one process on one device, and this Trainer uses "

@@ -6,13 +6,16 @@ import random
 from collections import deque
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset, Sampler
+
+from lightning_llmft.core.bits import raw_bytes
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -21,10 +24,21 @@ _DEPTH = 4
 _LONGEST_SEQUENCE, _LARGEST_MAPPING = 64, 2048
 
 
+class Scope(NamedTuple):
+    """Attributes:
+    copy_up_to: Bytes. Of a larger tensor, a change can be noticed but not undone.
+    is_kept_elsewhere: Whether a module or parameter is in the snapshots already, or was registered.
+    """
+
+    copy_up_to: float
+    is_kept_elsewhere: Callable[[object], bool]
+
+
 class Saved:
     """A value whose contents are not followed."""
 
     size = 0
+    is_whole = True
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -38,11 +52,12 @@ class Saved:
 
 
 class _SavedTensor(Saved):
-    def __init__(self, value: Tensor, with_data: bool) -> None:
+    def __init__(self, value: Tensor, scope: Scope) -> None:
         super().__init__(value)
         self._version = value._version
-        self._data = value.detach().to("cpu", copy=True, non_blocking=value.is_cuda) if with_data else None
         self.size = value.nbytes
+        self.is_whole = self.size <= scope.copy_up_to
+        self._data = value.detach().to("cpu", copy=True, non_blocking=value.is_cuda) if self.is_whole else None
 
     def restore(self) -> Any:
         if self._data is not None and self._data.shape == self.value.shape:
@@ -50,8 +65,13 @@ class _SavedTensor(Saved):
         return self.value
 
     def is_like(self, other: Saved) -> bool:
-        # Comparing the data would make a GPU wait.
-        return isinstance(other, _SavedTensor) and self.value is other.value and self._version == other._version
+        if not isinstance(other, _SavedTensor) or self.value is not other.value:
+            return False
+        if self._data is None or other._data is None:
+            return self._version == other._version  # blind to writes through `.data`, but a GPU need not wait
+        if self.value.is_cuda:
+            torch.cuda.synchronize(self.value.device)
+        return torch.equal(raw_bytes(self._data), raw_bytes(other._data))
 
 
 class _SavedArray(Saved):
@@ -79,6 +99,7 @@ class _SavedContainer(Saved):
         self._members = list(container.values() if isinstance(container, dict) else container)
         self._saved = [save_member(member) for member in self._members] if save_member else None
         self.size = 8 * len(self._members) + sum(saved.size for saved in self._saved or ())
+        self.is_whole = all(saved.is_whole for saved in self._saved or ())
 
     def restore(self) -> Any:
         for saved in self._saved or ():
@@ -103,28 +124,36 @@ class _SavedContainer(Saved):
         return all(mine.is_like(theirs) for mine, theirs in zip(self._saved, other._saved, strict=True))
 
 
-def save_attributes(value: object) -> Saved:
+def save_plain(value: Any, _: Scope) -> Saved:
+    """Numbers and text by value, and everything else by identity."""
+    return Saved(value)
+
+
+def save_attributes(value: object, _: Scope) -> Saved:
     """An object's own attributes, by identity."""
     return _SavedContainer(value, vars(value), None)
 
 
-def save(value: Any, package: str, *, with_data: bool = True, depth: int = _DEPTH) -> Saved:
-    """Follows containers, and objects whose class comes from ``package``, a few levels down.
+def save(value: Any, scope: Scope, package: str, depth: int = _DEPTH) -> Saved:
+    """Follows containers, modules, and objects whose class comes from ``package``, a few levels down.
 
-    Other libraries' objects (loggers, tokenizers, connections) are not ours to rewind. Without ``with_data``
-    the result serves to notice a change, and cannot undo one that happened inside a tensor.
+    Other libraries' objects (loggers, tokenizers, connections) are not ours to rewind.
     """
     if isinstance(value, _PLAIN) or depth == 0:
         return Saved(value)
+    if isinstance(value, nn.Module | nn.Parameter) and scope.is_kept_elsewhere(value):
+        return Saved(value)
     if isinstance(value, Tensor):
-        own = type(value) is Tensor and value.layout == torch.strided and not value.is_inference()
+        own = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_inference()
         writable = own and value.grad_fn is None and not value.is_meta and 0 not in value.stride()
-        return _SavedTensor(value, with_data) if writable else Saved(value)
+        return _SavedTensor(value, scope) if writable and not value.is_quantized else Saved(value)
     if isinstance(value, np.ndarray):
         return _SavedArray(value) if value.flags.writeable and value.size <= 1 << 16 else Saved(value)
+    if isinstance(value, nn.Module):
+        return _save_module(value, scope)
 
     def save_member(member: Any) -> Saved:
-        return save(member, package, with_data=with_data, depth=depth - 1)
+        return save(member, scope, package, depth - 1)
 
     if isinstance(value, list | deque | set):
         return _SavedContainer(value, value, save_member if len(value) <= _LONGEST_SEQUENCE else None)
@@ -133,12 +162,25 @@ def save(value: Any, package: str, *, with_data: bool = True, depth: int = _DEPT
     return _SavedContainer(value, vars(value), save_member) if _is_followed(value, package) else Saved(value)
 
 
+def _save_module(module: nn.Module, scope: Scope) -> Saved:
+    """A module outside the model, such as an average of it or a metric."""
+    parts = [part for part in module.modules() if not scope.is_kept_elsewhere(part)]
+    # Each part is saved once, here, even if an attribute refers to it.
+    inner = Scope(scope.copy_up_to, lambda held: isinstance(held, nn.Module) or scope.is_kept_elsewhere(held))
+
+    def save_part(part: nn.Module) -> Saved:
+        return _SavedContainer(part, vars(part), lambda member: save(member, inner, "", depth=2))
+
+    return _SavedContainer(module, parts, save_part)
+
+
 def package_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
 def _is_followed(value: Any, package: str) -> bool:
-    if isinstance(value, (type, nn.Module, Optimizer, *GENERATORS)) or not hasattr(value, "__dict__"):
+    # Steps run again on retained batches, so what loads data must stay where it is.
+    if isinstance(value, (type, Optimizer, Dataset, Sampler, *GENERATORS)) or not hasattr(value, "__dict__"):
         return False
     own = package_of(value) == package and package not in ("torch", "lightning", "builtins")
     return own or isinstance(value, SimpleNamespace | LRScheduler) or dataclasses.is_dataclass(value)

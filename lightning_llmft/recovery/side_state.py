@@ -1,6 +1,7 @@
 """Everything besides tensors that a step reads or changes: generators, counters, logs and attributes."""
 
 import functools
+import math
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,10 @@ from lightning_llmft.recovery.registers import (
     register_for,
     training_modes,
 )
-from lightning_llmft.recovery.saved import GENERATORS, Saved, package_of, save
+from lightning_llmft.recovery.saved import GENERATORS, Saved, Scope, package_of, save
+
+# How large a tensor may be, in bytes, and still be copied.
+NOTHING, SMALL_TENSORS, EVERYTHING = -1, 1 << 20, math.inf
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Table:
 
     label: str
     entries: dict[Any, Any]
-    save: Callable[..., Saved]
+    save: Callable[[Any, Scope], Saved]
     ignored: frozenset[str] = frozenset()
     # A callback's flags mean "already warned" or "switched on". Rewinding one would repeat what it guards.
     rewind_flags: bool = True
@@ -49,9 +53,12 @@ class Cell:
     key: Any
     table: Table = field(compare=False)
 
-    def read(self, **options: Any) -> Saved | None:
+    def read(self, scope: Scope) -> Saved | None:
         entries = self.table.entries
-        return self.table.save(entries[self.key], **options) if self.key in entries else None
+        return self.table.save(entries[self.key], scope) if self.key in entries else None
+
+    def holds(self, saved: Saved) -> bool:
+        return self.table.entries.get(self.key) is saved.value
 
     def write(self, saved: Saved | None) -> None:
         if saved is None:
@@ -97,11 +104,12 @@ class SideStateKeeper:
     """Captures and restores side state, and learns which attributes belong to it."""
 
     def __init__(self, model: nn.Module, sources: Sources, track: Sequence[object]) -> None:
-        self._sources = sources
+        self._model, self._sources = model, sources
         # Each attribute with the value that it had before it was first seen to change.
         self._followed: Cells = {}
         self._tables: list[Table] = []
         self._tracked: list[object] = []
+        self._registered: list[object] = []
         devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
         self._registers = [*global_generators(devices), training_modes(model)]
         for item in track:
@@ -117,12 +125,13 @@ class SideStateKeeper:
                 raise ConfigurationError(f"DualRecovery: cannot track {item!r}: {error}.") from None
             if name in getattr(owner, "__dict__", ()):
                 cell = Cell(id(vars(owner)), name, Table.of(path, owner))
-                self._followed[cell] = cell.read()
+                self._followed[cell] = cell.read(self._scope(EVERYTHING))
         else:
             value = item
         self._tracked.append(value)
         if register := register_for(value):
             self._registers.append(register)
+            self._registered.append(value)
         elif isinstance(value, dict | list | set | torch.Tensor):
             self._tables.append(Table("", {"": value}, functools.partial(save, package="")))
         elif hasattr(value, "__dict__"):
@@ -136,6 +145,13 @@ class SideStateKeeper:
                 "module's attribute that holds it."
             )
 
+    def _scope(self, copy_up_to: float) -> Scope:
+        @functools.cache
+        def kept() -> set[int]:
+            return set(map(id, (*self._model.modules(), *self._model.parameters(), *self._registered)))
+
+        return Scope(copy_up_to, lambda value: id(value) in kept())
+
     def _cells(self) -> list[Cell]:
         tables = self._sources.followed_tables() + self._tables
         return [*self._followed, *(cell for table in tables for cell in table.cells())]
@@ -144,8 +160,9 @@ class SideStateKeeper:
         registers = self._registers + self._sources.registers()
         return SideState(self.read_cells(), [(register, register.read()) for register in registers])
 
-    def read_cells(self, *, with_data: bool = True) -> Cells:
-        return {cell: cell.read(with_data=with_data) for cell in self._cells()}
+    def read_cells(self, copy_up_to: float = EVERYTHING) -> Cells:
+        scope = self._scope(copy_up_to)
+        return {cell: cell.read(scope) for cell in self._cells()}
 
     def restore(self, state: SideState, only: Iterable[Cell] | None = None) -> None:
         """Restores every register, and all cells or ``only`` some."""
@@ -160,20 +177,29 @@ class SideStateKeeper:
     def _value(self, cells: Cells, cell: Cell) -> Saved | None:
         return cells[cell] if cell in cells else self._followed.get(cell)
 
-    def scan(self, *, with_data: bool) -> Cells:
-        """The attributes that are not followed yet."""
-        followed = set(self._cells())
-        cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
-        return {cell: cell.read(with_data=with_data) for cell in cells if cell not in followed}
+    def unchanged(self, cells: Cells) -> list[Cell]:
+        scope = self._scope(SMALL_TENSORS)
+        return [cell for cell, old in cells.items() if not _differ(old, cell.read(scope))]
 
-    def changed_since(self, scan: Cells) -> Cells:
+    def scan(self, copy_up_to: float) -> Cells:
+        """The attributes that are not followed yet."""
+        followed, scope = set(self._cells()), self._scope(copy_up_to)
+        cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
+        return {cell: cell.read(scope) for cell in cells if cell not in followed}
+
+    def changed_since(self, scan: Cells, copy_up_to: float) -> Cells:
         """The attributes that differ from ``scan``, with the values that they had then."""
-        now = self.scan(with_data=False)
-        cells = (cell for cell in scan | now if cell not in self._followed)
+        now, followed = self.scan(copy_up_to), set(self._cells())
+        cells = (cell for cell in scan | now if cell not in followed)
         return {cell: scan.get(cell) for cell in cells if _differ(scan.get(cell), now.get(cell))}
 
     def follow(self, cells: Cells) -> None:
         self._followed |= cells
+
+    def iterators(self) -> list[str]:
+        """Attributes that hold an iterator, which nothing can rewind."""
+        cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
+        return [str(cell) for cell in cells if isinstance(cell.table.entries[cell.key], Iterator)]
 
     def private_generators(self) -> dict[str, bytes]:
         """The state of each generator that users' objects hold and did not register."""

@@ -1,6 +1,8 @@
 """Checksummed copies of the training state."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from lightning_llmft.core.bits import dense_parts
 from lightning_llmft.core.checksum import Checksums, checksum, checksums
+from lightning_llmft.core.errors import UnsupportedSetup
 from lightning_llmft.core.state import Slot, TrainingState
 from lightning_llmft.recovery.stores import Store
 
@@ -21,6 +24,7 @@ class _Copy:
     handle: Any
     checksum: int
     device: torch.device
+    size: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Snapshots:
         self._state = state
         self._store = store
         self.kept: list[Snapshot] = []
+        self._spare: Snapshot | None = None
         self.size = 0
 
     def reserve(self) -> int:
@@ -68,25 +73,48 @@ class Snapshots:
         """Copies the live state, which the caller has verified to have the checksums ``sums``."""
         while len(self.kept) >= KEPT:
             self.drop(self.kept[0])
+        self.kept.append(self._copy(step, sums))
+
+    @contextmanager
+    def spare(self, step: int) -> Iterator[Snapshot | None]:
+        """A third copy, of the live state, for a short while. ``None`` where there is no room for it."""
+        sums = checksums({name: slot.tensor for name, slot in self._state.slots().items()}).result()
+        try:
+            spare = self._spare = self._copy(step, sums)
+        except (OSError, UnsupportedSetup):
+            spare = None
+        try:
+            yield spare
+        finally:
+            self._spare = None
+            if spare:
+                self._release(spare)
+                self._store.trim()
+
+    def _copy(self, step: int, sums: Checksums) -> Snapshot:
         slots = self._state.slots()
         previous = self.kept[-1].copies if self.kept else {}
         copies = {name: held for name, held in previous.items() if sums.get(name) == held.checksum}
         fresh = {name: slot.tensor for name, slot in slots.items() if name not in copies}
         self.size = sum(_size(slot.tensor) for slot in slots.values())
-        self._store.require((self.size if self.kept else 0) + sum(map(_size, fresh.values())))
+        held = {id(one): one.size for snapshot in self.kept for one in snapshot.copies.values()}
+        self._store.require(sum(held.values()) + sum(map(_size, fresh.values())))
         for name, tensor in fresh.items():
-            copies[name] = _Copy(self._store.put(tensor), sums[name], tensor.device)
+            copies[name] = _Copy(self._store.put(tensor), sums[name], tensor.device, _size(tensor))
         names = {id(slot.tensor): name for name, slot in slots.items()}
         layouts = [
             {owner: _map_leaves(entry, lambda leaf: _placeholder(leaf, names)) for owner, entry in state.items()}
             for state in (optimizer.state for optimizer in self._state.optimizers)
         ]
         places = {name: (slot.container, slot.key) for name, slot in slots.items() if slot.kind != "optimizer"}
-        self.kept.append(Snapshot(step, copies, places, self._state.declared_buffers(), layouts))
+        return Snapshot(step, copies, places, self._state.declared_buffers(), layouts)
 
     def drop(self, snapshot: Snapshot) -> None:
         self.kept.remove(snapshot)
-        shared = {id(held) for other in self.kept for held in other.copies.values()}
+        self._release(snapshot)
+
+    def _release(self, snapshot: Snapshot) -> None:
+        shared = {id(held) for other in (*self.kept, self._spare) if other for held in other.copies.values()}
         for held in snapshot.copies.values():
             if id(held) not in shared:
                 self._store.release(held.handle)

@@ -32,6 +32,9 @@ class Store(Protocol):
     def require(self, size: int, also_on_host: int = 0) -> None:
         """Raises unless ``size`` bytes in all fit here, while the run itself takes ``also_on_host`` more."""
 
+    def trim(self) -> None:
+        """Gives back whatever is held for reuse."""
+
     def close(self) -> None: ...
 
 
@@ -69,8 +72,12 @@ class HostStore:
                 "memory (and raise `max_host_gb` if you set it), or use FaultDetector alone."
             )
 
-    def close(self) -> None:
+    def trim(self) -> None:
+        self._held -= sum(buffer.nbytes for buffers in self._free.values() for buffer in buffers)
         self._free.clear()
+
+    def close(self) -> None:
+        self.trim()
 
 
 class FolderStore:
@@ -117,6 +124,9 @@ class FolderStore:
                 f"DualRecovery needs {byte_size(size)} of {self.place} for snapshots, and {byte_size(room)} is "
                 "free. Choose another `snapshot_dir`, or use FaultDetector alone."
             )
+
+    def trim(self) -> None:
+        pass
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -64,6 +64,7 @@ def test_the_saved_config_repeats_the_run():
     [
         ("--config=missing.yaml", "File does not exist"),
         ("--config=misspelt.yaml", "Did you mean `model.learning_rate`?"),
+        ("--config=fault.yaml", "did you mean 'activation'?"),
         ("--config=utf16.yaml", "Save it as UTF-8"),
         ("--data.batchsize=2", "Did you mean `data.batch_size`?"),
         ("--model.learning_rate=-1", "`learning_rate` must be"),
@@ -78,6 +79,8 @@ def test_the_saved_config_repeats_the_run():
 )
 def test_a_mistake_gets_a_plain_message(option, message, capsys):
     Path("misspelt.yaml").write_text("model:\n  lerning_rate: 1e-4\n")
+    injector = {"class_path": "lightning_llmft.FaultInjector", "init_args": {"faults": [{"site": "activations"}]}}
+    Path("fault.yaml").write_text(yaml.safe_dump({"trainer": {"callbacks+": [injector]}}))
     Path("utf16.yaml").write_text("out: runs\n", encoding="utf-16")
     assert fit(option) == 2
     assert message in capsys.readouterr().err

@@ -55,7 +55,8 @@ def test_optimizers_whose_counters_live_on_the_device(option, precision):
         def optimizer(self):
             return torch.optim.AdamW(self.parameters(), lr=self.lr, **{option: True})
 
-    faults = [gradient_fault(5), Fault(step=9, site="optimizer_state", state="exp_avg", bits=22)]
+    # Scaled gradients are mostly above 2, where that flip makes them smaller.
+    faults = [gradient_fault(5, count=200), Fault(step=9, site="optimizer_state", state="exp_avg", bits=22)]
     run = recover(faults, make_model=Model, precision=precision, steps=12, **CUDA)
     assert run.faults == [(5, "transient", "replay"), (9, "corrupt_state", "rollback")]
 

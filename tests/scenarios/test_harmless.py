@@ -90,7 +90,7 @@ def test_an_attribute_that_starts_changing_late_is_put_back(capsys):
             return super().training_step(batch, batch_idx)
 
     assert fit([DualRecovery(audit_every=2)], Late).model.seen == 20
-    assert "steps also change seen" in capsys.readouterr().err
+    assert "steps change seen" in capsys.readouterr().err
 
 
 def test_observers_see_each_step_once_and_other_callbacks_run_again():
