@@ -24,7 +24,7 @@ from lightning_llmft.finetune.pretrained import DEFAULT_MODEL
 from lightning_llmft.finetune.tiny import TINY_MODELS
 from lightning_llmft.reports.curves import Curve, save_curves
 
-_STEPS, _GRADIENT_STEP, _WEIGHT_STEP = 30, 14, 22
+_STEPS, _GRADIENT_STEP, _WEIGHT_STEP = 26, 14, 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _demonstrate(model: str, out: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"Loading {model}")
     faults = _faults(CausalLM(model))
-    data = TextData(tokenizer=model, batch_size=2, max_length=128, max_held_out=16)
+    data = TextData(tokenizer=model, batch_size=2, max_length=64, max_held_out=16)
     data.setup()
     folder = new_run_folder(out)
 

@@ -17,6 +17,7 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
+    "campaign": _Command("lightning_llmft.cli.campaign", "inject many faults into a recipe, and report how it fails"),
     "demo": _Command(
         "lightning_llmft.cli.demo",
         "fine-tune three times: clean, with faults, and with faults and protection",

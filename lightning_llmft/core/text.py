@@ -25,3 +25,15 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     items = list(names)
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal does not obey them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

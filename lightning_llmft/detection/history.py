@@ -41,24 +41,32 @@ class History:
         self._columns: dict[str, int] = {}
         self._table = np.full((window, 0), np.nan)
         self._steps = np.full(window, -1)
+        # Replays and step trials compare many passes with the same past.
+        self._usual: dict[tuple[str, ...], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def compare(self, series: Series) -> Deviation:
-        columns = self._columns_of(series.names)
-        past, now = self._table[:, columns], _logarithm(series.values)
+        if series.names not in self._usual:
+            self._usual = {series.names: self._summarise(series.names)}
+        median, spread, record = self._usual[series.names]
+        now = _logarithm(series.values)
+        return Deviation((now - median) / spread, now - median, now - record)
+
+    def _summarise(self, names: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        columns = self._columns_of(names)
+        past = self._table[:, columns]
         counts = np.count_nonzero(~np.isnan(past), axis=0)
         median = _medians(past, counts)
         spread = np.hypot(_MAD_TO_SIGMA * _medians(np.abs(past - median), counts), _SPREAD_FLOOR)
-        z = np.where(counts >= MINIMUM_VALUES, (now - median) / spread, np.nan)
-        return Deviation(z, now - median, now - np.fmax.reduce(past, axis=0))
+        return median, np.where(counts >= MINIMUM_VALUES, spread, np.nan), np.fmax.reduce(past, axis=0)
 
     def add(self, step: int, series: Series) -> None:
         columns, row = self._columns_of(series.names), self._steps.argmin()
-        self._steps[row] = step
+        self._steps[row], self._usual = step, {}
         self._table[row] = np.nan
         self._table[row, columns] = _logarithm(series.values)
 
     def forget_since(self, step: int) -> None:
-        rows = self._steps >= step
+        rows, self._usual = self._steps >= step, {}
         self._steps[rows], self._table[rows] = -1, np.nan
 
     def _columns_of(self, names: tuple[str, ...]) -> list[int]:
@@ -77,7 +85,7 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Keeps the newest rows if the window has become shorter."""
         window, steps = len(self._steps), np.array(state["steps"])
-        rows = np.argsort(steps)[-window:]
+        rows, self._usual = np.argsort(steps)[-window:], {}
         self._columns = {name: column for column, name in enumerate(state["names"])}
         self._table = np.full((window, len(self._columns)), np.nan)
         self._steps = np.full(window, -1)

@@ -21,7 +21,7 @@ def test_the_demo_shows_damage_and_exact_repair(model, tmp_path, capsys):
     assert (folder / "losses.png").read_bytes().startswith(b"\x89PNG")
     log = events(folder / "protected" / "llmft-events.jsonl")
     repairs = [(row["step"], row["action"]) for row in log if row.get("action") in ("replay", "rollback")]
-    assert repairs == [(14, "replay"), (22, "rollback")]
+    assert repairs == [(14, "replay"), (20, "rollback")]
     assert "non_finite" not in {row.get("kind") for row in log}
 
 

@@ -1,0 +1,64 @@
+"""The one run from which all trials of a precision fork."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_llmft.campaign.feed import Feed
+from lightning_llmft.campaign.full_trials import digest
+from lightning_llmft.campaign.lab import Lab, quiet_detector
+
+# A fork lies two or three steps before its phase. In its first step a fault would meet DualRecovery's self-test,
+# which a fault in a real run hardly ever does.
+_LEADS = (3, 2)
+
+
+class _Forks(Callback):
+    def __init__(self, phases: list[int], feed: Feed, folder: Path, precision: str) -> None:
+        self._phases, self._feed, self._folder, self._precision = phases, feed, folder, precision
+        self._step = 0
+        self.forks: dict[int, dict[str, Any]] = {}
+        self.digests: dict[int, str] = {}
+        self.loadable = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step == self._step:
+            return
+        self._step = step = trainer.global_step
+        for phase in self._phases:
+            # Lightning skips an epoch's closing hooks when it resumes after the last batch.
+            if phase - step in _LEADS and phase not in self.forks and not trainer.is_last_batch and self.loadable:
+                self._save(trainer, phase)
+        if step in self._phases:
+            self.digests[step] = digest(trainer)
+        trainer.should_stop |= step >= max(self._phases)
+
+    def _save(self, trainer: Trainer, phase: int) -> None:
+        path = self._folder / f"fork-{self._precision}-{phase}.ckpt"
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        trainer.save_checkpoint(partial, weights_only=False)
+        try:
+            torch.load(partial, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError:
+            partial.unlink()
+            self.loadable = False
+        else:
+            partial.replace(path)
+            self.forks[phase] = {"file": path.name, "position": self._feed.position}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # They may be any object, and each trial builds its module from the plan anyway.
+        for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+            checkpoint.pop(key, None)
+
+
+def clean_run(lab: Lab, precision: str, phases: list[int], folder: Path) -> dict[str, Any]:
+    """The detector runs too, so that each fork has the history that a real run would have."""
+    feed, detector = lab.feed(), quiet_detector()
+    forks = _Forks(phases, feed, folder, precision)
+    lab.fit(lab.module(), precision, [detector, forks], feed=feed)
+    return {"forks": forks.forks, "digests": forks.digests, "loadable": forks.loadable}

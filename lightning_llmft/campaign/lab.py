@@ -1,0 +1,160 @@
+"""The plan's recipe inside a worker: builds it, and trains it from the start or from a fork."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_llmft import DualRecovery, FaultDetector
+from lightning_llmft.campaign.feed import Feed, seed_generators
+from lightning_llmft.campaign.imports import build
+from lightning_llmft.campaign.plain_model import METRIC, PlainModel
+from lightning_llmft.campaign.plan import Plan
+from lightning_llmft.campaign.start import Start
+from lightning_llmft.core.arguments import suggestion
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.loops.lightning_data import BatchDraw
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A checkpoint of the clean run, and the number of batches that it had seen."""
+
+    path: Path
+    position: int
+
+
+def quiet_detector() -> FaultDetector:
+    return FaultDetector(verbose=False, event_log=os.devnull)
+
+
+class Lab:
+    def __init__(self, plan: Plan, device: str, scratch: Path) -> None:
+        self.plan = plan
+        self._device, self._scratch = torch.device(device), scratch
+        if self._device.type == "cuda" and (self._device.index or 0) >= torch.cuda.device_count():
+            raise ConfigurationError(f"`devices` has {device}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+        self._datamodule: LightningDataModule | None = None
+        self.batches = self._draw_batches()
+
+    def _draw_batches(self) -> BatchDraw:
+        plan, module = self.plan, self.module()
+        data = build(plan.data) if plan.data else None
+        if isinstance(data, LightningDataModule):
+            self._datamodule, sources = data, {"datamodule": data}
+        elif isinstance(data, tuple | list) and len(data) == 2:
+            sources = {"train_dataloaders": data[0], "val_dataloaders": data[1]}
+        elif data is None and type(module).train_dataloader is LightningModule.train_dataloader:
+            raise ConfigurationError("`data` is missing, and the model has no `train_dataloader`")
+        else:
+            sources = {"train_dataloaders": data}
+        count = plan.last_step * plan.trainer.get("accumulate_grad_batches", 1)
+        draw = BatchDraw(count, plan.trainer.get("limit_val_batches") if plan.full_trials else 0)
+        seed_generators(f"{plan.seed}/data")
+        draw.run(self._trainer("32-true", [draw], limit_val_batches=1.0), module, **sources)
+        if len(draw.training) < count:
+            raise ConfigurationError(f"`data` gave {len(draw.training):,} training batches, and {count:,} are needed")
+        if plan.full_trials and not draw.held_out:
+            raise ConfigurationError(
+                "`full_trials` needs held-out data and a `validation_step`. `data` may be a LightningDataModule "
+                "with a `val_dataloader`, or a function that returns a training and a held-out loader"
+            )
+        if self._datamodule is not None:
+            # It stays attached for its transfer hooks and attributes, but has done its work.
+            vars(self._datamodule).update(prepare_data=lambda: None, setup=lambda stage: None)
+        return draw
+
+    def module(self) -> LightningModule:
+        """A new one for every run, so that no trial can leave anything to the next."""
+        plan = self.plan
+        seed_generators(f"{plan.seed}/model")
+        model = build(plan.model)
+        if isinstance(model, LightningModule):
+            if plan.optimizer or plan.loss:
+                raise ConfigurationError("`model` is a LightningModule, which has its own `optimizer` and `loss`")
+            if not model.automatic_optimization:
+                raise ConfigurationError("`model` uses manual optimization; a campaign needs automatic optimization")
+            return model
+        if not isinstance(model, torch.nn.Module):
+            raise ConfigurationError(f"`model` gave a {type(model).__name__}, not a LightningModule or an nn.Module")
+        if not (plan.optimizer and plan.loss):
+            raise ConfigurationError("`model` is no lightning.pytorch.LightningModule, so give `optimizer` and `loss`")
+        return PlainModel(model, plan.optimizer, plan.loss, plan.metric)
+
+    def feed(self, fork: Fork | None = None) -> Feed:
+        batches = self.batches.training
+        # One more, so that the end of the last run is not taken for the end of an epoch.
+        length = self.batches.epoch_length or len(batches) + 1
+        return Feed(batches, length, self.plan.seed, fork.position if fork else 0)
+
+    def protection(self, observer: Callback) -> list[Callback]:
+        options = self.plan.protection
+        return [quiet_detector(), DualRecovery(**options | {"observers": [*options.get("observers", ()), observer]})]
+
+    def fit(
+        self,
+        module: LightningModule,
+        precision: str,
+        callbacks: Sequence[Callback],
+        fork: Fork | None = None,
+        feed: Feed | None = None,
+    ) -> None:
+        """Runs until a callback sets ``should_stop``. ``max_steps`` is the same in every run, for schedules."""
+        plan, loader = self.plan, (feed or self.feed(fork)).loader()
+        recipe = [build(spec) for spec in plan.trainer.get("callbacks", ())]
+        if plan.checkpoint and not fork:
+            recipe.insert(0, Start(plan.checkpoint))
+        sources: dict[str, Any] = {"train_dataloaders": loader}
+        if self._datamodule is not None:
+            vars(self._datamodule)["train_dataloader"] = lambda: loader
+            sources = {"datamodule": self._datamodule}
+        # A protected run that stops leaves a checkpoint there.
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            trainer = self._trainer(precision, [*recipe, *callbacks], default_root_dir=folder, limit_val_batches=0)
+            trainer.fit(module, **sources, ckpt_path=fork.path if fork else None, weights_only=True)
+
+    def held_out(self, module: LightningModule, precision: str) -> float:
+        batches = self.batches.held_out
+        loader = Feed(batches, len(batches), self.plan.seed).loader()
+        sources: dict[str, Any] = {"dataloaders": loader}
+        if self._datamodule is not None:
+            vars(self._datamodule)["val_dataloader"] = lambda: loader
+            sources = {"datamodule": self._datamodule}
+        logged = self._trainer(precision, [], limit_val_batches=1.0).validate(module, **sources, verbose=False)
+        metrics = logged[0] if logged else {}
+        name = METRIC if isinstance(module, PlainModel) else self.plan.metric or METRIC
+        if name not in metrics:
+            known = ", ".join(metrics) or "nothing"
+            raise ConfigurationError(f"`metric` is {name!r}{suggestion(name, metrics)}, but validation logs {known}")
+        return float(metrics[name])
+
+    def _trainer(self, precision: str, callbacks: list[Callback], **overrides: Any) -> Trainer:
+        on_gpu = self._device.type == "cuda"
+        options: dict[str, Any] = {
+            "precision": precision,
+            # Or Lightning would take a SLURM job's tasks for the ranks of this run.
+            "plugins": [LightningEnvironment()],
+            "max_steps": self.plan.last_step,
+            "deterministic": on_gpu,
+            "default_root_dir": self._scratch,
+        }
+        if precision == "16-mixed" and not on_gpu:  # Lightning would fall back to bf16
+            options["plugins"].append(MixedPrecision(options.pop("precision"), "cpu", torch.amp.GradScaler("cpu")))
+        return Trainer(
+            **options | self.plan.trainer | overrides | {"callbacks": callbacks},
+            accelerator=self._device.type,
+            devices=[self._device.index or 0] if on_gpu else 1,
+            max_epochs=-1,
+            num_sanity_val_steps=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )

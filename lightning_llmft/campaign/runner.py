@@ -1,0 +1,204 @@
+"""A campaign from its plan to its last row: survey, clean runs, references, trials."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from lightning_llmft.campaign.estimate import default_timeout, print_estimate, trial_seconds
+from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
+from lightning_llmft.campaign.plan import Plan
+from lightning_llmft.campaign.plan_checks import checked_plan, refusal
+from lightning_llmft.campaign.plan_file import read_plan_file
+from lightning_llmft.campaign.pool import Executor, Pool, Setup
+from lightning_llmft.campaign.schedule import full_job, rows_of, trial_jobs
+from lightning_llmft.campaign.slurm import Slurm
+from lightning_llmft.campaign.summary import plain_console, report
+from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+from lightning_llmft.recovery.stores import available_host_memory
+
+
+def run(
+    plan: str | Path | Mapping[str, Any],
+    out: str | Path | None = None,
+    *,
+    workers: int | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Runs a campaign, or what is left of it, and reports it. The rows go to ``out/trials.jsonl``.
+
+    Args:
+        plan: A YAML file, or the same keys as a mapping.
+        out: The campaign's folder. A dry run needs none.
+        workers: Processes, in each task under SLURM. By default one for each GPU, or as many as the cores and
+            the memory allow. Results do not depend on it.
+        dry_run: Only list the targets and estimate time and disk.
+    """
+    with Problems("campaign") as problems:
+        problems.integer("workers", workers, 1, optional=True)
+        problems.path("out", out)
+        problems.require(out is not None or dry_run, "`out` is missing")
+        problems.require(isinstance(plan, str | os.PathLike | Mapping), "`plan` must be a path or a mapping")
+    file = None if isinstance(plan, Mapping) else Path(plan).expanduser()
+    import_from = [str(Path.cwd()), *([str(file.absolute().parent)] if file else [])]
+    with _importing_from(import_from):
+        checked = checked_plan(read_plan_file(file) if file else plan)
+    if dry_run:
+        _dry_run(checked, import_from, workers)
+        return
+    folder = Folder(Path(out or "").expanduser().absolute())
+    with folder.claimed():
+        if folder.manifest_file.exists() and (keys := checked.differences(folder.plan)):
+            raise ConfigurationError(
+                f"{folder.path} holds a campaign with another plan; they differ in {listed(keys, 10)}. "
+                "Give a new folder."
+            )
+        setup = Setup(checked, folder.path, str(Path.cwd()), import_from)
+        if not _is_finished(folder):
+            with closing(_executor(setup, workers)) as executor:
+                _run(setup, folder, executor, fit_into_memory=workers is None)
+        folder.sort_rows()
+    report(folder.path)
+
+
+def rerun(out: str | Path, trial_id: str) -> dict[str, Any]:
+    """Runs one trial again on this machine, and returns its row. The stored row stays as it is."""
+    folder = Folder(Path(out).expanduser().absolute())
+    trials, plan = folder.trials(), folder.plan
+    if trial_id not in trials:
+        ranges = [f"{kind}-000000 to {kind}-{count - 1:06}" for kind, count in trials.counts.items() if count]
+        raise ConfigurationError(f"There is no trial {trial_id!r}. The ids run from {' and '.join(ranges)}.")
+    directory = folder.manifest["directory"] if Path(folder.manifest["directory"]).is_dir() else str(Path.cwd())
+    setup = Setup(plan, folder.path, directory, [*folder.manifest["import_from"], str(Path.cwd())])
+    is_full, group = trial_id.startswith("full-"), trials.group_of(trial_id)
+    with folder.claimed(), closing(Pool(setup, 1)) as pool:
+        _prepare(folder, pool, [group], [group] if is_full else [])
+        job = full_job(plan, trial_id) if is_full else [trial_id]
+        results = pool.run([job], plan.timeout or default_timeout(plan, folder.manifest))
+        [row] = rows_of(plan, trials, results)
+    return {"version": RESULTS_VERSION} | row
+
+
+@contextmanager
+def _importing_from(folders: list[str]) -> Iterator[None]:
+    before = list(sys.path)
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _pool_size(plan: Plan, workers: int | None) -> int:
+    if workers or plan.slurm or plan.devices != ["cpu"]:
+        return workers or len(plan.devices)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // plan.threads)
+
+
+def _executor(setup: Setup, workers: int | None) -> Executor:
+    size = _pool_size(setup.plan, workers)
+    if setup.plan.slurm:
+        return Slurm(setup, size)
+    pool = Pool(setup, size)
+    pool.warm_up()
+    return pool
+
+
+def _survey(executor: Executor) -> dict[str, Any]:
+    _say("building the recipe and running its first steps")
+    try:
+        return dict(executor.run([["survey"]]))["survey"]
+    except ConfigurationError as error:
+        raise error if str(error).startswith(str(refusal([]))) else refusal([str(error)]) from None
+
+
+def _dry_run(plan: Plan, import_from: list[str], workers: int | None) -> None:
+    size = _pool_size(plan, workers) * (plan.slurm["tasks"] if plan.slurm else 1)
+    if plan.slurm and plan.devices != ["cpu"]:
+        _say("a dry run submits nothing, so its times are those of this machine's CPU")
+        plan = replace(plan, devices=["cpu"])
+    # Removed only on success, since an error may point to the log in it.
+    folder = Folder(Path(tempfile.mkdtemp(prefix="llmft-dry-run-")) / "campaign")
+    with folder.claimed(), closing(Pool(Setup(plan, folder.path, str(Path.cwd()), import_from), 1)) as pool:
+        survey = _survey(pool)
+    shutil.rmtree(folder.path.parent, ignore_errors=True)
+    print_estimate(plain_console(), plan, survey, size)
+
+
+def _is_finished(folder: Folder) -> bool:
+    if not folder.manifest_file.exists():
+        return False
+    trials = folder.trials()
+    finished = len({row["id"] for row in folder.rows() if row["id"] in trials}) == sum(trials.counts.values())
+    return finished and all(
+        folder.is_prepared(unit) for group in trials.groups("full") for unit in reference_units(folder.plan, *group)
+    )
+
+
+def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: bool) -> None:
+    plan, free = setup.plan, available_host_memory()
+    survey = _survey(executor)
+    if not folder.manifest_file.exists():
+        features = {"feature_version": FEATURE_VERSION, "feature_names": FEATURE_NAMES}
+        places = {"directory": setup.directory, "import_from": setup.import_from}
+        folder.write_manifest({"plan": asdict(plan)} | places | features | survey)
+    elif folder.manifest["feature_version"] != FEATURE_VERSION:
+        raise ConfigurationError(f"{folder.path} was begun with other features. Finish it with that release.")
+    elif survey["digest"] != folder.manifest["digest"] and plan.trainer.get("deterministic", True):
+        raise ConfigurationError(
+            f"The recipe's first steps no longer give the bits that they gave when {folder.path} was begun. Its "
+            "code, data, checkpoint, libraries or hardware have changed, or it draws from an unseeded generator. "
+            "Undo that, or give a new folder."
+        )
+    if fit_into_memory and not plan.slurm:
+        executor.size = max(1, min(executor.size, int(0.9 * free / survey["worker_bytes"])))
+    trials = folder.trials()
+    _prepare(folder, executor, trials.groups("step") + trials.groups("full"), trials.groups("full"))
+
+    def seconds(trial_id: str) -> float:
+        return trial_seconds(plan, survey, trial_id.partition("-")[0], trials.group_of(trial_id)[0])
+
+    done, total = {row["id"] for row in folder.rows()}, sum(trials.counts.values())
+    left = sum(seconds(one) for kind in trials.counts for one in trials.ids(kind) if one not in done)
+    finished = len(done)
+    results = executor.run(trial_jobs(plan, trials, done, executor.size), plan.timeout or default_timeout(plan, survey))
+    # The bar counts expected seconds, since a full trial takes a hundred times as long as a step trial.
+    with folder.appending() as append, _bar(f"trial {finished:,} of {total:,}", left) as bar:
+        for row in rows_of(plan, trials, results):
+            append(row)
+            finished += 1
+            bar.set_description_str(f"trial {finished:,} of {total:,}", refresh=False)
+            bar.update(min(seconds(row["id"]), left - bar.n))
+
+
+def _prepare(folder: Folder, executor: Executor, forked: list[tuple[str, int]], judged: list[tuple[str, int]]) -> None:
+    cleans = list(dict.fromkeys(clean_unit(precision) for precision, _ in forked))
+    references = [unit for group in judged for unit in reference_units(folder.plan, *group)]
+    for label, units in (("clean runs to fork from", cleans), ("clean runs to compare with", references)):
+        if missing := [unit for unit in units if not folder.is_prepared(unit)]:
+            with _bar(label, len(missing)) as bar:
+                for unit, result in executor.run([unit] for unit in missing):
+                    folder.save_prepared(unit, result)
+                    bar.update()
+    if not all(folder.prepared(unit)["loadable"] for unit in cleans):
+        _say("the recipe's checkpoints do not load with weights_only=True, so every trial trains from step 0")
+
+
+def _bar(label: str, total: float) -> tqdm:
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+    return tqdm(desc=label, total=total, bar_format=layout, smoothing=0, mininterval=0.2 if sys.stderr.isatty() else 30)
+
+
+def _say(message: str) -> None:
+    print(f"llmft: {message}.", file=sys.stderr, flush=True)

@@ -1,0 +1,216 @@
+"""What a campaign found, in the terminal and as a page."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units, replace_file
+from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, OUTCOMES
+from lightning_llmft.campaign.plan import Plan
+from lightning_llmft.campaign.tally import Tally, groups_of
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.text import counted, listed, printable
+from lightning_llmft.faults.fault import SITES
+from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
+
+_AXES = {
+    "block": "block",
+    "layer": "layer, over all blocks",
+    "corruption": "corruption",
+    "phase": "precision and phase",
+}
+
+
+def plain_console() -> Console:
+    """Names from the user's model stay text."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def report(out: str | Path) -> Path:
+    """Prints what the campaign in ``out`` has found so far. Writes ``out/report.html`` and returns its path."""
+    folder = Folder(Path(out).expanduser())
+    plan, tally = folder.plan, Tally(folder.rows())
+    sections = [*_full_sections(folder, tally), *_step_sections(folder, tally)]
+    page = Page(
+        title=f"Fault campaign: {folder.path.absolute().name}",
+        facts=_facts(plan, tally),
+        notes=_notes(folder, tally),
+        sections=sections,
+    )
+    console = plain_console()
+    for section in sections:
+        if section.shares:
+            console.print(_terminal_table(section.title, section.shares))
+        for line in section.findings:
+            console.print(line)
+    for note in page.notes:
+        console.print(printable(note), style="yellow")
+    try:
+        replace_file(folder.page, render(page).encode(errors="replace"))
+    except OSError as error:
+        raise ConfigurationError(f"Cannot write {folder.page}: {error.strerror}.") from None
+    console.print(f"Report: {folder.page}", soft_wrap=True)
+    return folder.page
+
+
+def _terminal_table(title: str, shares: ShareTable) -> Table:
+    table = Table("outcome", *shares.columns, title=f"{title}, with 95% intervals", title_justify="left")
+    for name, cells in shares.rows.items():
+        table.add_row(name, *(f"{share.count:>6,} {share.percent:>6} ({share.range})" for share in cells))
+    return table
+
+
+def _facts(plan: Plan, tally: Tally) -> dict[str, str]:
+    def described(spec: dict[str, Any]) -> str:
+        return f"{spec['class_path']}({', '.join(f'{key}={value!r}' for key, value in spec['init_args'].items())})"
+
+    specs = {"Model": plan.model, "Data": plan.data, "Optimizer": plan.optimizer, "Loss": plan.loss}
+    facts = {name: described(spec) for name, spec in specs.items() if spec}
+    if plan.checkpoint:
+        facts["Start"] = plan.checkpoint
+    step, full = (tally.outcomes[kind].total() for kind in ("step", "full"))
+    facts["Trials"] = f"{counted(step, 'step trial')}; {counted(full, 'full trial')} of {plan.horizon} steps"
+    return facts | {"Devices": f"{', '.join(plan.devices)}; seed {plan.seed}"}
+
+
+def _notes(folder: Folder, tally: Tally) -> list[str]:
+    plan, notable, notes = folder.plan, tally.notable, []
+    done, total = tally.outcomes["step"].total() + tally.outcomes["full"].total(), plan.step_trials + plan.full_trials
+    if done < total:
+        notes.append(f"Only {done:,} of {total:,} trials have run. The same `run` command goes on with the rest.")
+    if notable["inexact forks"]:
+        notes.append(
+            f"{counted(notable['inexact forks'], 'full trial')} differed from the clean run before the fault. "
+            "The recipe or the device does not repeat bit for bit, so their outcomes include that noise."
+        )
+    elif drifting := [f"{precision} at step {phase}" for precision, phase in _drifting_forks(folder)]:
+        notes.append(
+            f"The recipe does not resume exactly from its checkpoints ({listed(drifting)}). Trials are compared "
+            "with clean runs that resumed in the same way."
+        )
+    return notes + [f"{counted(count, 'run')} failed with: {error}" for error, count in tally.errors.most_common(3)]
+
+
+def _drifting_forks(folder: Folder) -> Iterator[tuple[str, int]]:
+    for precision, phase in folder.trials().groups("full"):
+        twin = reference_units(folder.plan, precision, phase)[0]
+        if folder.is_prepared(twin):
+            forked = folder.prepared(twin)["digests"]["0"]
+            if forked != folder.prepared(clean_unit(precision))["digests"].get(str(phase), forked):
+                yield precision, phase
+
+
+def _share_table(columns: dict[str, Counter[str]], outcomes: Sequence[str]) -> ShareTable:
+    names = [*outcomes, *(name for name in NO_OUTCOME if any(counts[name] for counts in columns.values()))]
+    rows = {name: [Share(counts[name], counts.total()) for counts in columns.values()] for name in names}
+    return ShareTable(columns=list(columns), rows=rows)
+
+
+def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
+    if not (outcomes := tally.outcomes["full"]):
+        return
+    columns = {"unprotected": outcomes} | ({"protected": tally.outcomes["protected"]} if tally.pairs else {})
+    findings = [
+        f"Of the masked faults, {tally.notable['identical']:,} left the clean run's bits, and "
+        f"{tally.notable['full unchanged']:,} of those changed no value to begin with."
+    ]
+    if tally.pairs:
+        findings += _protection_findings(tally)
+    if absent := [name for name in OUTCOMES if not outcomes[name]]:
+        findings.append(f"Without protection, these did not occur: {', '.join(absent)}.")
+    by_site = {site: counts for (_, site), counts in tally.cells["full", "site"].items()}
+    sites = [site for site in SITES if site in by_site]
+    cells = {(name, site): Share(by_site[site][name], by_site[site].total()) for name in OUTCOMES for site in sites}
+    yield Section(
+        title="Full trials",
+        shares=_share_table(columns, OUTCOMES),
+        findings=findings,
+        examples=[_example(folder, tally.examples[name]) for name in OUTCOMES if name in tally.examples],
+        heat_maps=[
+            HeatMap(title="Outcomes at each site", rows=list(OUTCOMES), columns=sites, cells=cells),
+            *_heat_maps(folder, tally, "full", "masked", "Not masked"),
+        ],
+    )
+
+
+def _protection_findings(tally: Tally) -> list[str]:
+    after: Counter[str] = Counter()
+    for (bare, protected), count in tally.pairs.items():
+        if bare in OUTCOMES[1:]:
+            after[protected] += count
+    worse = sum(count for (bare, protected), count in tally.pairs.items() if bare == "masked" != protected)
+    findings = [f"{counted(worse, 'masked fault')} ended otherwise under protection."] if worse else []
+    if not after:
+        return findings
+    removed = Share(after["masked"], after.total())
+    return [
+        f"Protection removed {removed.count:,} of the {counted(removed.total, 'fault')} that were not masked: "
+        f"{removed.percent} ({removed.range}). {tally.notable['repaired']:,} ended with the clean run's bits. "
+        f"It stopped the run for {after['stopped']:,} more.",
+        *findings,
+    ]
+
+
+def _example(folder: Folder, row: dict[str, Any]) -> Example:
+    band = folder.band(row["precision"], row["phase"])
+    held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.4g}"
+    stalled = f" Stopped learning: {listed(row['stalled'], 2)}." if row["stalled"] else ""
+    target = row.get("target") or row["module"] or "the loss"
+    return Example(
+        title=row["outcome"],
+        caption=f"{row['id']}: {row['corruption']} at {row['site']} in {target}. "
+        f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}",
+        first_step=row["step"],
+        losses=row["losses"],
+        clean=band.twin.losses,
+        width=band.step_width,
+    )
+
+
+def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
+    if not (outcomes := tally.outcomes["step"]):
+        return
+    findings = [
+        f"A fault is harmful if it moves the gradient by {HARMFUL:.0%} of its norm or more. "
+        f"{tally.notable['non-finite']:,} gave NaN or infinity, and "
+        f"{tally.notable['step unchanged']:,} changed no value."
+    ]
+    if outcomes["harmful"]:
+        seen = Share(tally.notable["harmful alarmed"], outcomes["harmful"])
+        findings.append(f"The detector raised an alarm for {seen.percent} of the harmful ones ({seen.range}).")
+    yield Section(
+        title="Step trials",
+        shares=_share_table({"trials": outcomes}, ("harmless", "harmful")),
+        findings=findings,
+        heat_maps=list(_heat_maps(folder, tally, "step", "harmless", "Harmful")),
+    )
+
+
+def _heat_maps(folder: Folder, tally: Tally, kind: str, benign: str, label: str) -> Iterator[HeatMap]:
+    in_model_order = (name for target in folder.manifest["targets"] for name in groups_of(target["name"]).values())
+    places = {name: place for place, name in enumerate(dict.fromkeys(in_model_order))}
+    bits = sorted(axis for trial, axis in tally.cells if trial == kind and axis.startswith("bit "))
+    for axis in (*_AXES, *bits):
+        if not (counts := tally.cells[kind, axis]):
+            continue
+        values = sorted({value for value, _ in counts}, key=lambda value: (places.get(value, 0), value))
+        names = {value: "{}, step {}".format(*value) if axis == "phase" else str(value) for value in values}
+        sites = [site for site in SITES if any(site == struck for _, struck in counts)]
+        cells = {
+            (names[value], site): Share(outcomes.total() - outcomes[benign], outcomes.total())
+            for (value, site), outcomes in counts.items()
+        }
+        if axis in _AXES:
+            yield HeatMap(title=f"{label}, by {_AXES[axis]}", rows=list(names.values()), columns=sites, cells=cells)
+        else:
+            yield HeatMap(
+                title=f"{label}, by the one bit struck in {axis.removeprefix('bit ')}",
+                rows=sites,
+                columns=list(names.values())[::-1],
+                cells={(site, bit): share for (bit, site), share in cells.items()},
+                narrow=True,
+            )

@@ -1,0 +1,145 @@
+"""A first, short run of the recipe, which finds the targets, the costs and whatever would make every trial fail."""
+
+import functools
+import resource
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+
+from lightning_llmft.campaign.full_trials import digest
+from lightning_llmft.campaign.imports import resolve
+from lightning_llmft.campaign.lab import Lab
+from lightning_llmft.campaign.plan import values_of
+from lightning_llmft.campaign.plan_checks import refusal
+from lightning_llmft.campaign.trials import Target
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.names import matching
+from lightning_llmft.core.outputs import main_output
+from lightning_llmft.core.state import TrainingState, is_layer, plain_name
+
+_STEPS = 4
+
+
+class _Survey(Callback):
+    def __init__(self) -> None:
+        self.called: dict[str, bool] = {}  # whether the output needs a gradient
+        self.trained: set[int] = set()
+        self.seconds: list[float] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            if (tensor := main_output(output)) is not None and tensor.numel():
+                self.called[name] = self.called.get(name, False) or tensor.requires_grad
+
+        for name, module in pl_module.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_hook(functools.partial(note, plain_name(name)))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = time.perf_counter()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self.trained.update(id(weight) for weight in pl_module.parameters() if weight.grad is not None)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step > len(self.seconds):
+            if pl_module.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.seconds.append(time.perf_counter() - self._started)
+            self._started = time.perf_counter()
+        if trainer.global_step == _STEPS:
+            trainer.should_stop = True
+            self.digest = digest(trainer)
+            slots = TrainingState(pl_module, lambda: trainer.optimizers).slots()
+            self.state_bytes = sum(slot.tensor.numel() * slot.tensor.element_size() for slot in slots.values())
+
+
+def survey(lab: Lab) -> dict[str, Any]:
+    plan, problems, surveys = lab.plan, _check_corruptions(lab), []
+    costs = {}
+    for precision in dict.fromkeys(values_of(plan.faults.precisions)):
+        started, module, seen = time.perf_counter(), lab.module(), _Survey()
+        # Step trials repeat a step as a replay does, so they need its self-test too.
+        lab.fit(module, precision, [seen, *(lab.protection(seen) if plan.paired or plan.step_trials else ())])
+        if len(seen.seconds) < _STEPS:
+            raise ConfigurationError(f"the recipe stopped its own fit after {len(seen.seconds)} steps")
+        if not surveys:
+            targets, size = _targets(module, seen, plan.faults.modules, problems), _size(module)
+        surveys.append(seen)
+        if plan.full_trials:
+            try:
+                lab.held_out(module, precision)
+            except ConfigurationError as error:
+                problems.append(str(error))
+        other = time.perf_counter() - started - sum(seen.seconds)
+        costs[precision] = {"step": min(seen.seconds[1:]), "run": other}
+    for site in values_of(plan.faults.sites):
+        if targets is not None and site != "loss" and not any(target.offers(site) for target in targets):
+            problems.append(f"`faults.sites` has {site}, which none of the layers in `faults.modules` offers")
+    if problems:
+        raise refusal(dict.fromkeys(problems))
+    return {
+        "targets": [asdict(target) for target in targets or ()],
+        "parameters": size,
+        "digest": surveys[0].digest,
+        "seconds": costs,
+        "state_bytes": max(seen.state_bytes for seen in surveys),
+        "worker_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    }
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: list[str]) -> list[Target] | None:
+    """A pattern selects the layers that match it, and those inside a module that does."""
+    modules = {plain_name(name): module for name, module in model.named_modules()}
+    prefixes: list[str] = [] if patterns else [""]
+    unmatched = []
+    for pattern in patterns:
+        try:
+            prefixes += [f"{name}." for name in matching(filter(None, modules), pattern, "`faults.modules`")]
+        except ConfigurationError as error:
+            unmatched.append(str(error).rstrip("."))
+    if unmatched:
+        problems += unmatched
+        return None
+    targets, counted = [], set()
+    for name, module in modules.items():
+        if not (is_layer(module) and f"{name}.".startswith(tuple(prefixes))):
+            continue
+        own = {
+            f"{name}.{key}".lstrip("."): weight
+            for key, weight in module.named_parameters(recurse=False)
+            if weight.is_floating_point() and weight.numel()
+        }
+        target = Target(
+            name=name,
+            size=sum(weight.numel() for weight in own.values() if id(weight) not in counted),
+            has_output=bool(name) and name in seen.called,
+            has_gradient=bool(name) and seen.called.get(name, False),
+            parameters=list(own),
+            trained=[key for key, weight in own.items() if id(weight) in seen.trained],
+        )
+        counted.update(map(id, own.values()))
+        if target.has_output or own:
+            targets.append(target)
+    return targets
+
+
+def _check_corruptions(lab: Lab) -> list[str]:
+    problems = []
+    for path in values_of(lab.plan.faults.corruptions):
+        if "." in path:
+            expected = f"`faults.corruptions`: {path}(values, generator) must return a tensor shaped like `values`"
+            try:
+                if getattr(resolve(path)(torch.ones(3), torch.Generator()), "shape", None) != (3,):
+                    problems.append(expected)
+            except Exception as error:  # the user's code
+                problems.append(f"{expected}, but raised {error!r}")
+    return problems

@@ -1,0 +1,159 @@
+"""Which fault each trial gets. That follows from the plan and the trial's id alone."""
+
+import functools
+import glob
+import random
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning_llmft.campaign.imports import resolve
+from lightning_llmft.campaign.plan import STEP_SITES, STEP_SPREAD, Choices, Plan
+from lightning_llmft.faults.fault import BIT_CORRUPTIONS, CORRUPTIONS, MODULE_SITES, Fault, Flip
+
+# Ends the id of a pair's second half, while it is on its way.
+PROTECTED = "+protected"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A layer that faults may strike.
+
+    Attributes:
+        size: Elements in its own parameters. A tied parameter counts for its first owner.
+        has_output: Whether a training step calls it, and it returns a floating-point tensor.
+        has_gradient: Whether the backward pass reaches that output.
+        trained: Those of ``parameters`` that get a gradient.
+    """
+
+    name: str
+    size: int
+    has_output: bool
+    has_gradient: bool
+    parameters: list[str]
+    trained: list[str]
+
+    def offers(self, site: str) -> bool:
+        if site in MODULE_SITES:
+            return self.has_output if site == "activation" else self.has_gradient
+        return bool(self.parameters_for(site))
+
+    def parameters_for(self, site: str) -> list[str]:
+        return self.parameters if site == "weight" else self.trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The columns of its row that are known before it runs."""
+
+    id: str
+    trial: str
+    precision: str
+    phase: int
+    step: int
+    site: str
+    module: str | None
+    parameter: str | None
+    corruption: str
+    bits: int | str | None
+    bit_count: int | None
+    region: str
+    count: int
+    kind: str
+    seed: int
+
+    def fault(self) -> Fault:
+        options: dict[str, Any] = {} if self.bits is None else {"bits": self.bits, "bit_count": self.bit_count}
+        if self.parameter is not None:
+            options["parameter"] = glob.escape(self.parameter)
+        elif self.module is not None:
+            options["module"] = glob.escape(self.module)
+        corruption = self.corruption if self.corruption in CORRUPTIONS else resolve(self.corruption)
+        return Fault(
+            step=self.step,
+            site=self.site,
+            corruption=corruption,
+            region=self.region,
+            count=self.count,
+            kind=self.kind,
+            **options,
+        )
+
+    def columns(self) -> dict[str, Any]:
+        # As text, so that the column has one type.
+        return asdict(self) | {"bits": None if self.bits is None else str(self.bits)}
+
+
+def flip_columns(flips: list[Flip]) -> dict[str, Any]:
+    """What the fault did when it first struck."""
+    if not flips:
+        return {"changed": 0}
+    first = flips[0]
+    moment = (first.step, first.micro_batch, first.attempt)
+    changed = sum((flip.step, flip.micro_batch, flip.attempt) == moment for flip in flips)
+    shown = {name: getattr(first, name) for name in ("target", "dtype", "element", "bit", "old", "new")}
+    return {"changed": changed, **shown}
+
+
+class Trials:
+    def __init__(self, plan: Plan, targets: list[Target]) -> None:
+        self._plan, self._targets = plan, targets
+        self.counts = {"step": plan.step_trials, "full": plan.full_trials}
+        faults = plan.faults
+        # Taken in turn, not drawn, so that the shares are exact. Each group needs clean runs of its own.
+        places = [
+            ((turn + 0.5) / (weight * other), precision, phase)
+            for precision, weight in faults.precisions
+            for phase, other in faults.phases
+            for turn in range(weight * other)
+        ]
+        self._cycle = [(precision, phase) for _, precision, phase in sorted(places, key=lambda place: place[0])]
+
+    def ids(self, kind: str) -> Iterator[str]:
+        return (f"{kind}-{number:06}" for number in range(self.counts[kind]))
+
+    def __contains__(self, trial_id: object) -> bool:
+        kind, _, number = str(trial_id).partition("-")
+        known = kind in self.counts and number.isdecimal() and int(number) < self.counts[kind]
+        return known and trial_id == f"{kind}-{int(number):06}"
+
+    def groups(self, kind: str) -> list[tuple[str, int]]:
+        """The precisions and phases that trials of this kind have."""
+        return list(dict.fromkeys(self._cycle[: self.counts[kind]]))
+
+    def group_of(self, trial_id: str) -> tuple[str, int]:
+        return self._cycle[int(trial_id.partition("-")[2]) % len(self._cycle)]
+
+    def __getitem__(self, trial_id: str) -> Trial:
+        kind, _, number = trial_id.partition("-")
+        faults, generator = self._plan.faults, random.Random(f"{self._plan.seed}/{trial_id}")
+
+        def draw(choices: Choices) -> Any:
+            return generator.choices(*zip(*choices, strict=True))[0]
+
+        precision, phase = self.group_of(trial_id)
+        site = draw([choice for choice in faults.sites if kind == "full" or choice[0] in STEP_SITES])
+        target = None if site == "loss" else generator.choice(self._offering(site))
+        corruption = draw(faults.corruptions)
+        by_bit = corruption in BIT_CORRUPTIONS
+        return Trial(
+            id=trial_id,
+            trial=kind,
+            precision=precision,
+            phase=phase,
+            step=phase + (int(number) * STEP_SPREAD // self.counts[kind] if kind == "step" else 0),
+            site=site,
+            module=target.name if target else None,
+            parameter=generator.choice(target.parameters_for(site)) if target and site not in MODULE_SITES else None,
+            corruption=corruption,
+            bits=draw(faults.bits) if by_bit else None,
+            bit_count=draw(faults.bit_counts) if by_bit else None,
+            region=draw(faults.regions),
+            count=draw(faults.counts),
+            kind=draw(faults.kinds),
+            seed=generator.getrandbits(31),
+        )
+
+    @functools.cache  # noqa: B019  (a process makes one or two of these objects)
+    def _offering(self, site: str) -> list[Target]:
+        return [target for target in self._targets if target.offers(site)]

@@ -1,0 +1,99 @@
+"""One self-contained HTML page of shares, heat maps and curves. It has no script, and all text is escaped."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jinja2
+
+from lightning_llmft.reports.plot import Plot
+
+_Z_95 = 1.959964
+
+
+class Share(NamedTuple):
+    count: int  # type: ignore[assignment]
+    total: int
+
+    @property
+    def value(self) -> float:
+        return self.count / self.total
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, which stays sound for few trials and for shares near 0 or 1."""
+        square = _Z_95**2
+        middle = (self.count + square / 2) / (self.total + square)
+        half = _Z_95 * math.sqrt(self.count * (1 - self.value) + square / 4) / (self.total + square)
+        return max(0.0, middle - half), min(1.0, middle + half)
+
+    @property
+    def percent(self) -> str:
+        return f"{self.value:.1%}"
+
+    @property
+    def range(self) -> str:
+        low, high = self.interval
+        return f"{100 * low:.1f}–{high:.1%}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShareTable:
+    columns: list[str]
+    rows: dict[str, list[Share]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap:
+    """``cells`` are by row and column. A ``narrow`` map has many columns with short names."""
+
+    title: str
+    rows: list[str]
+    columns: list[str]
+    cells: dict[tuple[str, str], Share]
+    narrow: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A curve against the band of ``width`` around ``clean``. ``None`` is a loss that was not finite."""
+
+    title: str
+    caption: str
+    first_step: int
+    losses: Sequence[float | None]
+    clean: Sequence[float]
+    width: float
+
+    @property
+    def plot(self) -> Plot:
+        return Plot(self.first_step, self.losses, self.clean, self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    title: str
+    shares: ShareTable
+    findings: list[str]
+    examples: list[Example] = field(default_factory=list)
+    heat_maps: list[HeatMap] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    title: str
+    facts: dict[str, str]
+    notes: list[str]
+    sections: list[Section]
+
+
+def render(page: Page) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lightning_llmft", "reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(page=page)

@@ -1,0 +1,21 @@
+# llmft campaign run recipes/campaigns/gpt2.yaml
+# Part of docs/study.md: a four-layer GPT-2, trained from scratch on bytes.
+model:
+  class_path: lightning_llmft.finetune.CausalLM
+  init_args: {model: small, learning_rate: 2e-3}
+data:
+  class_path: lightning_llmft.finetune.TextData
+  init_args: {tokenizer: small, batch_size: 4, max_length: 32, max_held_out: 64}
+trainer:
+  gradient_clip_val: 1.0
+step_trials: 15000
+full_trials: 300
+horizon: 100
+paired: true
+faults:
+  phases: [30, 300]
+  precisions: {32-true: 9, bf16-mixed: 1}
+  corruptions: {flip: 12, stuck_at_0: 1, stuck_at_1: 1, zero: 3, random: 3}
+  bit_counts: {1: 6, 2: 2, 4: 1}
+  regions: {element: 8, row: 1, tile: 1}
+  counts: {1: 3, 10: 1}
