@@ -75,17 +75,21 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plan", type=Path, help="a plan for CausalLM; its first phase is used, in fp32")
     parser.add_argument("--trials", type=int, default=1500)
+    parser.add_argument("--max-length", type=int, help="in place of the plan's")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args(argv)
 
     plan = checked_plan(read_plan_file(arguments.plan))
     faults = replace(plan.faults, phases=plan.faults.phases[:1], precisions=[["32-true", 1]])
     plan = replace(plan, step_trials=arguments.trials, full_trials=0, paired=False, faults=faults)
+    data = plan.data["init_args"]
+    data["max_length"] = arguments.max_length or data["max_length"]
     torch.set_num_threads(plan.threads)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     hardware = f"{platform.machine()} CPU" if arguments.device == "cpu" else torch.cuda.get_device_name()
-    print(f"{arguments.plan}; {hardware}, {plan.threads} thread(s), torch {torch.__version__}")
+    print(f"{arguments.plan}, {data['batch_size']}×{data['max_length']} tokens a step")
+    print(f"{hardware}, {plan.threads} thread(s), torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         measure(Lab(plan, arguments.device, Path(folder)), Path(folder), arguments.device)
 

@@ -15,18 +15,16 @@ from lightning_llmft.callbacks.assembly import protect_fit
 from lightning_llmft.campaign.lab import Fork, Lab, quiet_detector
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.trials import Trial, flip_columns
-from lightning_llmft.core.state import plain_name
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.attributes import AttributeWatch
-from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor
-from lightning_llmft.engine.recorder import Recorder
-from lightning_llmft.engine.rerun import Rerunner
 from lightning_llmft.engine.seal import Values
 from lightning_llmft.engine.watcher import Watcher
-from lightning_llmft.recovery.side_state import SideStateKeeper
-from lightning_llmft.recovery.snapshots import Snapshots
-from lightning_llmft.recovery.stores import HostStore
+from lightning_llmft.faults.targets import parameters_for
+from lightning_llmft.recovery.batches import RetainedBatch
+from lightning_llmft.recovery.side_state import SideState, SideStateKeeper
 
 # Surrounds one trial, and gives the dict that takes its columns.
 Running = Callable[[str], AbstractContextManager[dict[str, Any]]]
@@ -56,71 +54,89 @@ class _Striker(Watcher):
         self._waiting: dict[int, list[Trial]] = defaultdict(list)
         for trial in trials:
             self._waiting[trial.step].append(trial)
-        state, journal = self.loop.state, Journal()
-        side = SideStateKeeper(state.model, self.loop.sources, track)
-        self._attributes = AttributeWatch(self.loop, self.sink, side)
-        self._attributes.note_snapshot()
-        self._recorder = Recorder(monitor, journal, Snapshots(state, HostStore(None)), side, self._attributes, 1)
-        self._rerunner = Rerunner(monitor, journal, side, self._attributes)
-        self._buffers: Values | None = None
+        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track)
+        self._attributes = AttributeWatch(self.loop, self.sink, self._side)
+        self._window: list[tuple[RetainedBatch, SideState]] = []
+        self._own_values: Values
+        self._weights: dict[str, Tensor] = {}
 
     def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
-        if self.loop.step in self._waiting:
-            if self._buffers is None:
-                state = self.loop.state
-                names = [name for name, slot in state.model_slots().items() if slot.kind == "buffer"]
-                self._buffers = Values(state, {*names, *self.guard.self_updating}, on_host=False)
-                self._attributes.note_snapshot()
-            self._recorder.begin_micro_batch(batch, label, adds_to_gradients)
+        if self.loop.step not in self._waiting:
+            return
+        if not self._window:
+            state = self.loop.state
+            buffers = [name for name, slot in state.model_slots().items() if slot.kind == "buffer"]
+            self._own_values = Values(state, {*buffers, *self.guard.self_updating}, on_host=False)
+            self._attributes.note_snapshot()
+        self._window.append((RetainedBatch(batch), self._side.capture()))
+        self._attributes.begin_micro_batch()
 
     def end_micro_batch(self, *, ends_step: bool) -> None:
         super().end_micro_batch(ends_step=ends_step)
-        if self._buffers is not None:
-            self._recorder.end_micro_batch(ends_step)
-            if ends_step:
-                self._buffers = None
-                self._trainer.should_stop |= not self._waiting
+        self._attributes.end_micro_batch()
+        if ends_step:
+            self._window = []
+            self._trainer.should_stop |= not self._waiting
 
     def judge(self, attempt: Attempt) -> Reading | None:
-        if self._buffers is None:
+        if not self._window:
             return super().judge(attempt)
+        self._attributes.learn()
         self.adopt(attempt.changed)  # no fault has struck yet
-        self._buffers.names = [name for name in self._buffers.names if name in self.guard.self_updating]
-        clean = {name: _dense(gradient).clone() for name, gradient in self.loop.state.gradients().items()}
+        self._own_values.names = [name for name in self._own_values.names if name in self.guard.self_updating]
+        self._weights = self.loop.state.trained()
+        clean = {name: _dense(gradient).clone() for name, gradient in self._gradients().items()}
         norm = _norm(list(clean.values()))
-        with self._rerunner.excursion():
+        with self.loop.reexecuting():
             for trial in self._waiting.pop(self.loop.step):
                 with self._running(trial.id) as columns:
                     columns.update(self._strike(trial, clean, norm))
-            attempt = self._run_again()
-        return super().judge(attempt)
+            self._run_window()
+        if (again := self.monitor.observe()).changed:
+            raise ConfigurationError(f"Step trials need steps that repeat, and these changed {listed(again.changed)}.")
+        return super().judge(again)
 
-    def _run_again(self) -> Attempt:
-        assert self._buffers is not None
-        self._buffers.put_back()
-        return self._rerunner.window(rewind=True)
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
+
+    def _run_window(self) -> None:
+        """A replay without its checksums, which would cost a small model more than the pass does."""
+        probes = self.monitor.probes
+
+        def after_backward(loss: Tensor | None, _: bool) -> bool:
+            probes.note_loss(loss)
+            return False
+
+        self._own_values.put_back()
+        probes.clear()
+        probes.attach()
+        try:
+            for batch, side in self._window:
+                self._side.restore(side)
+                self.loop.run(batch.fresh_copy(), after_backward)
+        finally:
+            probes.detach()
 
     def _strike(self, trial: Trial, clean: dict[str, Tensor], clean_norm: float) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
-        injector = FaultInjector([trial.fault()], seed=trial.seed)
-        stored = None
-        if trial.site == "weight":
-            weights = dict(module.named_parameters(remove_duplicate=False))
-            weight = next(value for name, value in weights.items() if plain_name(name) == trial.parameter)
-            stored = weight, weight.detach().clone()
+        fault = trial.fault()
+        stored = parameters_for(fault, module).values() if trial.site == "weight" else ()
+        saved = [(weight, weight.detach().clone()) for weight in stored]
+        injector = FaultInjector([fault], seed=trial.seed)
         with injector._installed(trainer, lambda flips: None):
             injector.on_train_batch_start(trainer, module, None, 0)
-            attempt = self._run_again()
-        features, alarm = self.monitor.assess(trial.step, attempt.reading)
-        if stored:
-            stored[0].data.copy_(stored[1])
-            self.guard.reseal()
-        harm = _distance(self.loop.state.gradients(), clean) / clean_norm if 0 < clean_norm < math.inf else None
+            self._run_window()
+        for weight, values in saved:
+            weight.data.copy_(values)
+        gradients = self._gradients()
+        reading = self.monitor.probes.read(gradients, self.loop.loss_scale())
+        features, alarm = self.monitor.assess(trial.step, reading)
+        harm = _distance(gradients, clean) / clean_norm if 0 < clean_norm < math.inf else None
         return flip_columns(injector.flips) | {
             "outcome": "unmeasured" if harm is None else "harmless" if harm < HARMFUL else "harmful",
             "harm": harm,
-            "finite": attempt.reading.is_finite,
-            "alarm": "checksum" if attempt.changed else alarm and alarm.kind,
+            "finite": reading.is_finite,
+            "alarm": alarm is not None,
             "features": [float(f"{value:.7g}") for value in features.values.values()],
         }
 

@@ -179,9 +179,12 @@ def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
         f"{tally.notable['non-finite']:,} gave NaN or infinity, and "
         f"{tally.notable['step unchanged']:,} changed no value."
     ]
-    if outcomes["harmful"]:
-        seen = Share(tally.notable["harmful alarmed"], outcomes["harmful"])
-        findings.append(f"The detector raised an alarm for {seen.percent} of the harmful ones ({seen.range}).")
+    if harmful := tally.notable["harmful in a pass"]:
+        seen = Share(tally.notable["harmful alarmed"], harmful)
+        findings.append(
+            f"The detector raised an alarm for {seen.percent} ({seen.range}) of the {harmful:,} harmful faults in "
+            "activations and gradients."
+        )
     yield Section(
         title="Step trials",
         shares=_share_table({"trials": outcomes}, ("harmless", "harmful")),

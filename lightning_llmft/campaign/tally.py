@@ -49,7 +49,9 @@ class Tally:
             return
         self.notable[f"{kind} unchanged"] += row["changed"] == 0
         if kind == "step":
-            self.notable["harmful alarmed"] += outcome == "harmful" and row["alarm"] is not None
+            if outcome == "harmful" and row["site"] != "weight":  # a stored weight is for checksums to find
+                self.notable["harmful in a pass"] += 1
+                self.notable["harmful alarmed"] += row["alarm"]
             self.notable["non-finite"] += not row["finite"]
         else:
             self.notable["identical"] += row["identical"]

@@ -27,7 +27,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
         sums[name] = hash((tensor.numel(), tensor.element_size()))
         if tensor.is_cpu:
             for part in parts:
-                sums[name] = xxhash.xxh3_64_intdigest(raw_bytes(part).numpy().data, seed=sums[name] % 2**64)
+                sums[name] = xxhash.xxh3_64_intdigest(_buffer(part), seed=sums[name] % 2**64)
         else:
             on_device.setdefault(tensor.device, []).extend((name, part) for part in parts)
     owners = [[name for name, _ in entries] for entries in on_device.values()]
@@ -39,6 +39,12 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
         return sums
 
     return Pending([folded_checksums([part for _, part in entries]) for entries in on_device.values()], finish)
+
+
+def _buffer(tensor: Tensor) -> memoryview:
+    plain = tensor.dtype == torch.float32 and type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg()
+    # The general way takes five calls, which for a small tensor cost more than hashing it.
+    return (tensor if plain and tensor.numel() else raw_bytes(tensor)).numpy().data
 
 
 def checksum(tensor: Tensor) -> int:

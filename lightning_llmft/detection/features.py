@@ -1,5 +1,6 @@
 """From thousands of per-tensor statistics to one vector of fixed length."""
 
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,8 +74,8 @@ def _summarise(series: Series, deviation: Deviation) -> list[float]:
     summaries = [
         z.max(),
         z.min(),
-        np.median(z),
-        np.mean(z > _OUTLIER_Z),
+        statistics.median(z.tolist()),
+        np.count_nonzero(z > _OUTLIER_Z) / len(z),
         over_median.max(),
         over_record.max(),
         not np.isfinite(series.values).all(),

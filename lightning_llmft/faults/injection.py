@@ -51,7 +51,7 @@ class Injection:
         for fault in faults:
             if fault.site in PARAMETER_SITES:
                 targets.parameters_for(fault, model)  # a bad pattern fails now, not hours into the run
-        self._compiled = compiled_modules(model)
+        self._compiled = compiled_modules(model) if self._modules else set()
         self._strikes = self._resume(earlier)
 
     def install(self) -> None:

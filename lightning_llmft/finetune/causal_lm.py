@@ -21,8 +21,7 @@ class CausalLM(LightningModule):
     Logs ``train_loss`` and ``val_loss``, both in nats per labelled token.
 
     Args:
-        model: A Hugging Face name, a folder, or a random model: "tiny" and "tiny-llama" have two layers,
-            "small" and "small-llama" four.
+        model: A Hugging Face name, a folder, or "tiny" or "tiny-llama" for a random two-layer model.
         learning_rate: The peak learning rate.
         weight_decay: AdamW's decay of matrices. Biases and norms are not decayed.
         warmup_steps: Optimizer steps over which the learning rate rises to its peak.

@@ -1,4 +1,4 @@
-"""Random models of two or four layers and a byte tokenizer, for trials that download nothing."""
+"""Two-layer random models and a byte tokenizer, for trials that download nothing."""
 
 from typing import Any
 
@@ -13,14 +13,12 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
     "tiny": {"model_type": "gpt2"},
     "tiny-llama": {"model_type": "llama", "intermediate_size": 128, "num_key_value_heads": 2},
 }
-TINY_MODELS |= {
-    name.replace("tiny", "small"): config | {"num_hidden_layers": 4} for name, config in TINY_MODELS.items()
-}
 
 
 def tiny_model(name: str) -> PreTrainedModel:
     config = AutoConfig.for_model(
-        **{"num_hidden_layers": 2} | TINY_MODELS[name],
+        **TINY_MODELS[name],
+        num_hidden_layers=2,
         hidden_size=64,
         num_attention_heads=4,
         max_position_embeddings=_CONTEXT,

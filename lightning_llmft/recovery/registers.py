@@ -64,7 +64,8 @@ def training_modes(model: nn.Module) -> Register:
     def write(state: Any) -> None:
         modules, modes, weights, flags = state
         for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
+            if module.training != mode:  # setting an attribute of a module is slow
+                module.training = mode
         for weight, (trainable, had_gradient) in zip(weights, flags, strict=True):
             weight.requires_grad_(trainable)
             # Under zero_grad(set_to_none=False), having a gradient at all decides whether a weight decays.

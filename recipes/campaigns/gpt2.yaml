@@ -1,11 +1,11 @@
 # llmft campaign run recipes/campaigns/gpt2.yaml
-# Part of docs/study.md: a four-layer GPT-2, trained from scratch on bytes.
+# Part of docs/study.md: a two-layer GPT-2, trained from scratch on bytes.
 model:
   class_path: lightning_llmft.finetune.CausalLM
-  init_args: {model: small, learning_rate: 2e-3}
+  init_args: {model: tiny, learning_rate: 2e-3}
 data:
   class_path: lightning_llmft.finetune.TextData
-  init_args: {tokenizer: small, batch_size: 4, max_length: 32, max_held_out: 64}
+  init_args: {tokenizer: tiny, batch_size: 4, max_length: 32, max_held_out: 64}
 trainer:
   gradient_clip_val: 1.0
 step_trials: 15000

@@ -1,11 +1,11 @@
 # llmft campaign run recipes/campaigns/llama.yaml
-# Part of docs/study.md: a four-layer Llama, trained from scratch on bytes.
+# Part of docs/study.md: a two-layer Llama, trained from scratch on bytes.
 model:
   class_path: lightning_llmft.finetune.CausalLM
-  init_args: {model: small-llama, learning_rate: 2e-3}
+  init_args: {model: tiny-llama, learning_rate: 2e-3}
 data:
   class_path: lightning_llmft.finetune.TextData
-  init_args: {tokenizer: small-llama, batch_size: 4, max_length: 32, max_held_out: 64}
+  init_args: {tokenizer: tiny-llama, batch_size: 4, max_length: 32, max_held_out: 64}
 trainer:
   gradient_clip_val: 1.0
 step_trials: 15000
