@@ -1,8 +1,9 @@
 """The benchmarks still run. What they time is not judged here."""
 
 import re
+from pathlib import Path
 
-from benchmarks import false_alarms, overhead
+from benchmarks import false_alarms, overhead, step_trials
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
@@ -15,3 +16,8 @@ def test_overhead(capsys):
 def test_false_alarms(capsys):
     false_alarms.main([*TINY, "--steps", "15"])
     assert re.search(r"15 steps, \d+ alarms, 0 severe", capsys.readouterr().out)
+
+
+def test_step_trials(capsys):
+    step_trials.main([str(Path(__file__).parents[1] / "recipes/campaigns/smoke.yaml"), "--trials", "10"])
+    assert re.search(r"step trial: median ratio \d", capsys.readouterr().out)

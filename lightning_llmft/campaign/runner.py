@@ -50,7 +50,7 @@ def run(
         problems.require(out is not None or dry_run, "`out` is missing")
         problems.require(isinstance(plan, str | os.PathLike | Mapping), "`plan` must be a path or a mapping")
     file = None if isinstance(plan, Mapping) else Path(plan).expanduser()
-    import_from = [str(Path.cwd()), *([str(file.absolute().parent)] if file else [])]
+    import_from = _own_folders(file)
     with _importing_from(import_from):
         checked = checked_plan(read_plan_file(file) if file else plan)
     if dry_run:
@@ -87,6 +87,13 @@ def rerun(out: str | Path, trial_id: str) -> dict[str, Any]:
         results = pool.run([job], plan.timeout or default_timeout(plan, folder.manifest))
         [row] = rows_of(plan, trials, results)
     return {"version": RESULTS_VERSION} | row
+
+
+def _own_folders(plan_file: Path | None) -> list[str]:
+    """A SLURM task or a later rerun does not have this script's ``sys.path``."""
+    entries = [Path(entry).absolute() for entry in sys.path if Path(entry).is_dir()]
+    own = [entry for entry in entries if not any(map(entry.is_relative_to, (sys.prefix, sys.base_prefix)))]
+    return list(dict.fromkeys(map(str, [Path.cwd(), *([plan_file.absolute().parent] if plan_file else []), *own])))
 
 
 @contextmanager

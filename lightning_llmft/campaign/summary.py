@@ -115,7 +115,7 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
         return
     columns = {"unprotected": outcomes} | ({"protected": tally.outcomes["protected"]} if tally.pairs else {})
     findings = [
-        f"Of the masked faults, {tally.notable['identical']:,} left the clean run's bits, and "
+        f"Of the masked faults, {tally.notable['identical']:,} ended with the clean run's bits, and "
         f"{tally.notable['full unchanged']:,} of those changed no value to begin with."
     ]
     if tally.pairs:
