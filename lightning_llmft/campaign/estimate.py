@@ -40,8 +40,8 @@ def print_estimate(console: Console, plan: Plan, survey: dict[str, Any], workers
         described = "all" if len(offered) == len(set(sites) - {"loss"}) else ", ".join(offered) or "none"
         table.add_row(printable(target.name), f"{target.size:,}", share, described)
     console.print(table)
-    share = sum(target.size for target in targets) / max(survey["parameters"], 1)
-    console.print(f"{counted(len(targets), 'target')}, with {share:.1%} of the {survey['parameters']:,} parameters.")
+    covered = sum(target.size for target in targets) / max(survey["parameters"], 1)
+    console.print(f"{counted(len(targets), 'target')}, with {covered:.1%} of the {survey['parameters']:,} parameters.")
 
     costs, groups = survey["seconds"], set(trials.groups("step") + trials.groups("full"))
     last_phases = dict(sorted(groups))

@@ -47,6 +47,7 @@ class Lab:
     def _draw_batches(self) -> BatchDraw:
         plan, module = self.plan, self.module()
         data = build(plan.data) if plan.data else None
+        sources: dict[str, Any]
         if isinstance(data, LightningDataModule):
             self._datamodule, sources = data, {"datamodule": data}
         elif isinstance(data, tuple | list) and len(data) == 2:
@@ -95,8 +96,9 @@ class Lab:
         return Feed(batches, length, self.plan.seed, fork.position if fork else 0)
 
     def protection(self, observer: Callback) -> list[Callback]:
-        options = self.plan.protection
-        return [quiet_detector(), DualRecovery(**options | {"observers": [*options.get("observers", ()), observer]})]
+        options = dict(self.plan.protection)
+        options["observers"] = [*options.get("observers", ()), observer]
+        return [quiet_detector(), DualRecovery(**options)]
 
     def fit(
         self,
@@ -147,8 +149,10 @@ class Lab:
         }
         if precision == "16-mixed" and not on_gpu:  # Lightning would fall back to bf16
             options["plugins"].append(MixedPrecision(options.pop("precision"), "cpu", torch.amp.GradScaler("cpu")))
+        options |= self.plan.trainer | overrides
+        options["callbacks"] = callbacks
         return Trainer(
-            **options | self.plan.trainer | overrides | {"callbacks": callbacks},
+            **options,
             accelerator=self._device.type,
             devices=[self._device.index or 0] if on_gpu else 1,
             max_epochs=-1,

@@ -36,7 +36,9 @@ class Course:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Course":
-        return cls(**fields | {"losses": [math.nan if loss is None else loss for loss in fields["losses"]]})
+        course = cls(**fields)
+        course.losses = [math.nan if loss is None else loss for loss in fields["losses"]]
+        return course
 
 
 class Band:

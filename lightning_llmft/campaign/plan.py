@@ -1,6 +1,6 @@
 """What a campaign will do."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 PLAN_VERSION = 1
@@ -61,7 +61,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
-        return cls(**fields | {"faults": FaultSpace(**fields["faults"])})
+        return replace(cls(**fields), faults=FaultSpace(**fields["faults"]))
 
     @property
     def last_step(self) -> int:
@@ -74,6 +74,7 @@ class Plan:
         return [key for key in mine if mine[key] != theirs[key]]
 
     def _essence(self) -> dict[str, Any]:
-        fields = asdict(self) | {"timeout": None, "slurm": None, "devices": self.devices[0].partition(":")[0]}
+        fields = asdict(self)
+        fields.update(timeout=None, slurm=None, devices=self.devices[0].partition(":")[0])
         faults = fields.pop("faults")
         return fields | {f"faults.{key}": value for key, value in faults.items()}

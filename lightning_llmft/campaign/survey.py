@@ -59,7 +59,8 @@ class _Survey(Callback):
 
 
 def survey(lab: Lab) -> dict[str, Any]:
-    plan, problems, surveys = lab.plan, _check_corruptions(lab), []
+    plan, problems = lab.plan, _check_corruptions(lab)
+    surveys: list[_Survey] = []
     costs = {}
     for precision in dict.fromkeys(values_of(plan.faults.precisions)):
         started, module, seen = time.perf_counter(), lab.module(), _Survey()
@@ -109,7 +110,8 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
     if unmatched:
         problems += unmatched
         return None
-    targets, counted = [], set()
+    targets = []
+    counted: set[int] = set()
     for name, module in modules.items():
         if not (is_layer(module) and f"{name}.".startswith(tuple(prefixes))):
             continue
