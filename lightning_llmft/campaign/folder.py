@@ -91,6 +91,17 @@ class Folder:
     def write_manifest(self, fields: dict[str, Any]) -> None:
         replace_file(self.manifest_file, json.dumps({"version": RESULTS_VERSION} | fields, indent=1).encode())
 
+    def has_rows(self) -> bool:
+        """SLURM tasks may hold some that nobody has collected."""
+        return any(self.rows()) or any(self.path.glob("slurm/results-*.jsonl"))
+
+    def start_over(self) -> None:
+        """For a corrected plan or recipe, before any trial has run."""
+        for path in (*self.clean.iterdir(), self.manifest_file):
+            path.unlink()
+        for name in ("manifest", "plan"):
+            vars(self).pop(name, None)
+
     def is_prepared(self, unit: str) -> bool:
         """Forks are large, so a user may well have deleted them."""
         if not (self.clean / f"{unit}.json").is_file():

@@ -1,5 +1,6 @@
 """The plan's recipe inside a worker: builds it, and trains it from the start or from a fork."""
 
+import math
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning_llmft import DualRecovery, FaultDetector
 from lightning_llmft.campaign.feed import Feed, seed_generators
 from lightning_llmft.campaign.imports import build
-from lightning_llmft.campaign.plain_model import METRIC, PlainModel
-from lightning_llmft.campaign.plan import Plan
+from lightning_llmft.campaign.plain_model import PlainModel
+from lightning_llmft.campaign.plan import METRIC, Plan
 from lightning_llmft.campaign.start import Start
 from lightning_llmft.core.arguments import suggestion
 from lightning_llmft.core.errors import ConfigurationError
@@ -42,7 +43,20 @@ class Lab:
         if self._device.type == "cuda" and (self._device.index or 0) >= torch.cuda.device_count():
             raise ConfigurationError(f"`devices` has {device}, but PyTorch sees {torch.cuda.device_count()} GPUs")
         self._datamodule: LightningDataModule | None = None
+        self._length = {"max_steps": plan.last_step, "max_epochs": plan.last_step}
         self.batches = self._draw_batches()
+        self._length = self._length_of_runs()
+
+    def _length_of_runs(self) -> dict[str, int]:
+        """Schedules read either limit, so the one that the plan leaves open follows from the other."""
+        given, last_step = self.plan.trainer, self.plan.last_step
+        epoch = math.ceil(len(self.feed()) / given.get("accumulate_grad_batches", 1))
+        if "max_epochs" not in given:
+            steps = given.get("max_steps", last_step)
+            return {"max_steps": steps, "max_epochs": math.ceil(steps / epoch)}
+        if given["max_epochs"] * epoch < last_step:
+            raise ConfigurationError(f"`trainer.max_epochs` must be at least {math.ceil(last_step / epoch)}")
+        return {"max_steps": given["max_epochs"] * epoch}
 
     def _draw_batches(self) -> BatchDraw:
         plan, module = self.plan, self.module()
@@ -62,7 +76,7 @@ class Lab:
         draw.run(self._trainer("32-true", [draw], limit_val_batches=1.0), module, **sources)
         if len(draw.training) < count:
             raise ConfigurationError(f"`data` gave {len(draw.training):,} training batches, and {count:,} are needed")
-        if plan.full_trials and not draw.held_out:
+        if plan.full_trials and not any(draw.held_out):
             raise ConfigurationError(
                 "`full_trials` needs held-out data and a `validation_step`. `data` may be a LightningDataModule "
                 "with a `val_dataloader`, or a function that returns a training and a held-out loader"
@@ -108,7 +122,7 @@ class Lab:
         fork: Fork | None = None,
         feed: Feed | None = None,
     ) -> None:
-        """Runs until a callback sets ``should_stop``. ``max_steps`` is the same in every run, for schedules."""
+        """Runs until a callback sets ``should_stop``. The limits are the same in every run, for schedules."""
         plan, loader = self.plan, (feed or self.feed(fork)).loader()
         recipe = [build(spec) for spec in plan.trainer.get("callbacks", ())]
         if plan.checkpoint and not fork:
@@ -123,14 +137,15 @@ class Lab:
             trainer.fit(module, **sources, ckpt_path=fork.path if fork else None, weights_only=True)
 
     def held_out(self, module: LightningModule, precision: str) -> float:
-        batches = self.batches.held_out
-        loader = Feed(batches, len(batches), self.plan.seed).loader()
-        sources: dict[str, Any] = {"dataloaders": loader}
+        loaders = [Feed(batches, len(batches), self.plan.seed).loader() for batches in self.batches.held_out]
+        # As for validation within a fit. A second `setup` could replace layers that have been trained.
+        vars(module).update(prepare_data=lambda: None, setup=lambda stage: None, configure_model=lambda: None)
+        sources: dict[str, Any] = {"dataloaders": loaders}
         if self._datamodule is not None:
-            vars(self._datamodule)["val_dataloader"] = lambda: loader
+            vars(self._datamodule)["val_dataloader"] = lambda: loaders
             sources = {"datamodule": self._datamodule}
         logged = self._trainer(precision, [], limit_val_batches=1.0).validate(module, **sources, verbose=False)
-        metrics = logged[0] if logged else {}
+        metrics = {name: value for one in logged for name, value in one.items()}
         name = METRIC if isinstance(module, PlainModel) else self.plan.metric or METRIC
         if name not in metrics:
             known = ", ".join(metrics) or "nothing"
@@ -143,7 +158,7 @@ class Lab:
             "precision": precision,
             # Or Lightning would take a SLURM job's tasks for the ranks of this run.
             "plugins": [LightningEnvironment()],
-            "max_steps": self.plan.last_step,
+            **self._length,
             "deterministic": on_gpu,
             "default_root_dir": self._scratch,
         }
@@ -155,7 +170,6 @@ class Lab:
             **options,
             accelerator=self._device.type,
             devices=[self._device.index or 0] if on_gpu else 1,
-            max_epochs=-1,
             num_sanity_val_steps=0,
             logger=False,
             enable_checkpointing=False,

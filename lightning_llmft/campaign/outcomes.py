@@ -10,6 +10,8 @@ import numpy as np
 OUTCOMES = ("masked", "spike", "slow_degradation", "sharp_degradation", "latent_damage", "divergence")
 # `stopped` is DualRecovery's doing; `unmeasured` is a step trial whose clean gradient is zero or not finite.
 NO_OUTCOME = ("stopped", "crashed", "timed_out", "unmeasured")
+# A fault that brings its run down is not masked either.
+NOT_MASKED = (*OUTCOMES[1:], "crashed", "timed_out")
 HARMFUL = 0.1
 
 _SIGMAS = 3.0

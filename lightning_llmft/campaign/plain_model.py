@@ -9,9 +9,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_llmft.campaign.imports import build, resolve
-from lightning_llmft.campaign.plan import Spec
+from lightning_llmft.campaign.plan import METRIC, Spec
 
-METRIC = "val_loss"
 Measure = Callable[[nn.Module, Any], Tensor]
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 PLAN_VERSION = 1
+METRIC = "val_loss"
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "64-true")
 # A step trial ends before the update, so it cannot show what the other sites do.
 STEP_SITES = ("activation", "activation_grad", "weight_grad", "weight")

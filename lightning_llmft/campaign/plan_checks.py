@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_llmft.campaign.imports import check_imports
 from lightning_llmft.campaign.plan import (
+    METRIC,
     PLAN_VERSION,
     PRECISIONS,
     STEP_SITES,
@@ -31,6 +32,7 @@ _TRAINER_KEYS = (
     "gradient_clip_algorithm",
     "gradient_clip_val",
     "limit_val_batches",
+    "max_epochs",
     "max_steps",
 )
 _PROTECTION_KEYS = ("audit_every", "max_host_gb", "max_skips", "observers", "snapshot_dir", "snapshot_every", "track")
@@ -57,7 +59,7 @@ def checked_plan(written: Any) -> Plan:
         optimizer=top.spec("optimizer"),
         loss=top.spec("loss"),
         checkpoint=top.text("checkpoint"),
-        metric=top.text("metric"),
+        metric=None if top.get("metric") == METRIC else top.text("metric"),
         higher_is_better=top.flag("higher_is_better"),
         trainer=_trainer(top.section("trainer", _TRAINER_KEYS)),
         devices=_devices(top),
@@ -199,7 +201,7 @@ def _fault_space(faults: _Section) -> FaultSpace:
 
 def _trainer(trainer: _Section) -> dict[str, Any]:
     options = dict(trainer.values)
-    for key in options.keys() & {"accumulate_grad_batches", "limit_val_batches", "max_steps"}:
+    for key in options.keys() & {"accumulate_grad_batches", "limit_val_batches", "max_epochs", "max_steps"}:
         options[key] = trainer.integer(key, 1, 1)
     trainer.problems.positive("trainer.gradient_clip_val", trainer.get("gradient_clip_val"), optional=True)
     trainer.problems.one_of(

@@ -59,14 +59,15 @@ def run(
     folder = Folder(Path(out or "").expanduser().absolute())
     with folder.claimed():
         if folder.manifest_file.exists() and (keys := checked.differences(folder.plan)):
-            raise ConfigurationError(
-                f"{folder.path} holds a campaign with another plan; they differ in {listed(keys, 10)}. "
-                "Give a new folder."
-            )
+            if folder.has_rows():
+                raise ConfigurationError(
+                    f"{folder.path} holds a campaign with another plan; they differ in {listed(keys, 10)}. "
+                    "Give a new folder."
+                )
+            folder.start_over()
         setup = Setup(checked, folder.path, str(Path.cwd()), import_from)
-        if not _is_finished(folder):
-            with closing(_executor(setup, workers)) as executor:
-                _run(setup, folder, executor, fit_into_memory=workers is None)
+        with closing(_executor(setup, workers)) as executor:
+            _run(setup, folder, executor, fit_into_memory=workers is None)
         folder.sort_rows()
     report(folder.path)
 
@@ -82,6 +83,8 @@ def rerun(out: str | Path, trial_id: str) -> dict[str, Any]:
     setup = Setup(plan, folder.path, directory, [*folder.manifest["import_from"], str(Path.cwd())])
     is_full, group = trial_id.startswith("full-"), trials.group_of(trial_id)
     with folder.claimed(), closing(Pool(setup, 1)) as pool:
+        if _has_changed(folder, _survey(pool)):
+            _say("the recipe's first steps no longer give the same bits, so this row may differ from the stored one")
         _prepare(folder, pool, [group], [group] if is_full else [])
         job = full_job(plan, trial_id) if is_full else [trial_id]
         results = pool.run([job], plan.timeout or default_timeout(plan, folder.manifest))
@@ -143,26 +146,22 @@ def _dry_run(plan: Plan, import_from: list[str], workers: int | None) -> None:
     print_estimate(plain_console(), plan, survey, size)
 
 
-def _is_finished(folder: Folder) -> bool:
-    if not folder.manifest_file.exists():
-        return False
-    trials = folder.trials()
-    finished = len({row["id"] for row in folder.rows() if row["id"] in trials}) == sum(trials.counts.values())
-    return finished and all(
-        folder.is_prepared(unit) for group in trials.groups("full") for unit in reference_units(folder.plan, *group)
-    )
+def _has_changed(folder: Folder, survey: dict[str, Any]) -> bool:
+    return survey["digest"] != folder.manifest["digest"] and folder.plan.trainer.get("deterministic", True)
 
 
 def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: bool) -> None:
     plan, free = setup.plan, available_host_memory()
     survey = _survey(executor)
+    if folder.manifest_file.exists() and not folder.has_rows() and _has_changed(folder, survey):
+        folder.start_over()
     if not folder.manifest_file.exists():
         features = {"feature_version": FEATURE_VERSION, "feature_names": FEATURE_NAMES}
         places = {"directory": setup.directory, "import_from": setup.import_from}
         folder.write_manifest({"plan": asdict(plan)} | places | features | survey)
     elif folder.manifest["feature_version"] != FEATURE_VERSION:
         raise ConfigurationError(f"{folder.path} was begun with other features. Finish it with that release.")
-    elif survey["digest"] != folder.manifest["digest"] and plan.trainer.get("deterministic", True):
+    elif _has_changed(folder, survey):
         raise ConfigurationError(
             f"The recipe's first steps no longer give the bits that they gave when {folder.path} was begun. Its "
             "code, data, checkpoint, libraries or hardware have changed, or it draws from an unseeded generator. "
@@ -171,12 +170,16 @@ def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: b
     if fit_into_memory and not plan.slurm:
         executor.size = max(1, min(executor.size, int(0.9 * free / survey["worker_bytes"])))
     trials = folder.trials()
+    done, total = {row["id"] for row in folder.rows()}, sum(trials.counts.values())
+    if len(done) == total:
+        _say(f"all {total:,} trials have run already")
+        _prepare(folder, executor, [], trials.groups("full"))
+        return
     _prepare(folder, executor, trials.groups("step") + trials.groups("full"), trials.groups("full"))
 
     def seconds(trial_id: str) -> float:
         return trial_seconds(plan, survey, trial_id.partition("-")[0], trials.group_of(trial_id)[0])
 
-    done, total = {row["id"] for row in folder.rows()}, sum(trials.counts.values())
     left = sum(seconds(one) for kind in trials.counts for one in trials.ids(kind) if one not in done)
     finished = len(done)
     results = executor.run(trial_jobs(plan, trials, done, executor.size), plan.timeout or default_timeout(plan, survey))
@@ -190,8 +193,10 @@ def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: b
 
 
 def _prepare(folder: Folder, executor: Executor, forked: list[tuple[str, int]], judged: list[tuple[str, int]]) -> None:
-    cleans = list(dict.fromkeys(clean_unit(precision) for precision, _ in forked))
     references = [unit for group in judged for unit in reference_units(folder.plan, *group)]
+    if not all(map(folder.is_prepared, references)):
+        forked = forked + judged
+    cleans = list(dict.fromkeys(clean_unit(precision) for precision, _ in forked))
     for label, units in (("clean runs to fork from", cleans), ("clean runs to compare with", references)):
         if missing := [unit for unit in units if not folder.is_prepared(unit)]:
             with _bar(label, len(missing)) as bar:

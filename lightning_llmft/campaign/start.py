@@ -19,6 +19,8 @@ class Start(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = self._read()
+        if "state_dict" in saved:
+            pl_module.on_load_checkpoint(saved)
         weights = saved.get("state_dict", saved)
         model: torch.nn.Module = pl_module
         if isinstance(pl_module, PlainModel) and weights.keys().isdisjoint(pl_module.state_dict()):

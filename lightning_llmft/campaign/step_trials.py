@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_llmft import FaultInjector, FeatureExtractor
 from lightning_llmft.callbacks.assembly import protect_fit
+from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.lab import Fork, Lab, quiet_detector
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.trials import Trial, flip_columns
@@ -30,17 +31,36 @@ from lightning_llmft.recovery.side_state import SideState, SideStateKeeper
 Running = Callable[[str], AbstractContextManager[dict[str, Any]]]
 
 
-def step_trials(lab: Lab, trials: Sequence[Trial], fork: Fork | None, running: Running) -> None:
-    """All of ``trials`` have one precision and phase."""
+def step_trials(
+    lab: Lab, trials: Sequence[Trial], fork: Fork | None, running: Running, expected: str | None = None
+) -> None:
+    """All of ``trials`` have one precision and phase, at which the clean run had the digest ``expected``."""
+    check = _ForkCheck(trials[0].phase, expected)
+
+    @contextmanager
+    def checked(unit: str) -> Iterator[dict[str, Any]]:
+        with running(unit) as columns:
+            columns["forked_exactly"] = check.is_exact
+            yield columns
 
     class Extractor(FeatureExtractor):
         state_key = FeatureExtractor.__qualname__  # takes the fork's history
 
         def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
             track = lab.plan.protection.get("track", ())
-            protect_fit(trainer, self, lambda monitor, **_: _Striker(monitor, trainer, trials, track, running))
+            protect_fit(trainer, self, lambda monitor, **_: _Striker(monitor, trainer, trials, track, checked))
 
-    lab.fit(lab.module(), trials[0].precision, [Extractor(), quiet_detector()], fork)
+    lab.fit(lab.module(), trials[0].precision, [Extractor(), quiet_detector(), check], fork)
+
+
+class _ForkCheck(Callback):
+    def __init__(self, phase: int, expected: str | None) -> None:
+        self._phase, self._expected = phase, expected
+        self.is_exact = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._expected and trainer.global_step == self._phase:
+            self.is_exact, self._expected = digest(trainer) == self._expected, None
 
 
 class _Striker(Watcher):

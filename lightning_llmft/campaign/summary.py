@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units, replace_file
-from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, OUTCOMES
+from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.tally import Tally, groups_of
 from lightning_llmft.core.errors import ConfigurationError
@@ -82,9 +82,14 @@ def _notes(folder: Folder, tally: Tally) -> list[str]:
     done, total = tally.outcomes["step"].total() + tally.outcomes["full"].total(), plan.step_trials + plan.full_trials
     if done < total:
         notes.append(f"Only {done:,} of {total:,} trials have run. The same `run` command goes on with the rest.")
-    if notable["inexact forks"]:
+    if notable["inexact step forks"]:
         notes.append(
-            f"{counted(notable['inexact forks'], 'full trial')} differed from the clean run before the fault. "
+            f"{counted(notable['inexact step forks'], 'step trial')} ran in a state that differs from the clean "
+            "run's, because the recipe does not resume exactly from its checkpoints."
+        )
+    if notable["inexact full forks"]:
+        notes.append(
+            f"{counted(notable['inexact full forks'], 'full trial')} differed from the clean run before the fault. "
             "The recipe or the device does not repeat bit for bit, so their outcomes include that noise."
         )
     elif drifting := [f"{precision} at step {phase}" for precision, phase in _drifting_forks(folder)]:
@@ -140,7 +145,7 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
 def _protection_findings(tally: Tally) -> list[str]:
     after: Counter[str] = Counter()
     for (bare, protected), count in tally.pairs.items():
-        if bare in OUTCOMES[1:]:
+        if bare in NOT_MASKED:
             after[protected] += count
     worse = sum(count for (bare, protected), count in tally.pairs.items() if bare == "masked" != protected)
     findings = [f"{counted(worse, 'masked fault')} ended otherwise under protection."] if worse else []

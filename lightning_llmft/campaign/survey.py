@@ -20,6 +20,8 @@ from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.names import matching
 from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.state import TrainingState, is_layer, plain_name
+from lightning_llmft.faults.fault import Fault
+from lightning_llmft.faults.targets import optimizer_tensors
 
 _STEPS = 4
 
@@ -28,6 +30,7 @@ class _Survey(Callback):
     def __init__(self) -> None:
         self.called: dict[str, bool] = {}  # whether the output needs a gradient
         self.trained: set[int] = set()
+        self.stateful: set[int] = set()
         self.seconds: list[float] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -54,6 +57,12 @@ class _Survey(Callback):
         if trainer.global_step == _STEPS:
             trainer.should_stop = True
             self.digest = digest(trainer)
+            moments = Fault(step=0, site="optimizer_state")
+            self.stateful = {
+                id(weight)
+                for weight in pl_module.parameters()
+                if optimizer_tensors(moments, weight, trainer.optimizers)
+            }
             slots = TrainingState(pl_module, lambda: trainer.optimizers).slots()
             self.state_bytes = sum(slot.tensor.numel() * slot.tensor.element_size() for slot in slots.values())
 
@@ -80,7 +89,10 @@ def survey(lab: Lab) -> dict[str, Any]:
         costs[precision] = {"step": min(seen.seconds[1:]), "run": other}
     for site in values_of(plan.faults.sites):
         if targets is not None and site != "loss" and not any(target.offers(site) for target in targets):
-            problems.append(f"`faults.sites` has {site}, which none of the layers in `faults.modules` offers")
+            cause = " (the optimizer keeps no state for them)" if site == "optimizer_state" else ""
+            problems.append(
+                f"`faults.sites` has {site}, which none of the chosen layers offers{cause}; list the others"
+            )
     if problems:
         raise refusal(dict.fromkeys(problems))
     return {
@@ -127,6 +139,7 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
             has_gradient=bool(name) and seen.called.get(name, False),
             parameters=list(own),
             trained=[key for key, weight in own.items() if id(weight) in seen.trained],
+            stateful=[key for key, weight in own.items() if id(weight) in seen.stateful],
         )
         counted.update(map(id, own.values()))
         if target.has_output or own:

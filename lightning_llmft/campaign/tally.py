@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_llmft.campaign.outcomes import OUTCOMES
+from lightning_llmft.campaign.outcomes import NOT_MASKED, OUTCOMES
 
 Row = dict[str, Any]
 _JUDGED = (*OUTCOMES, "harmless", "harmful")
@@ -44,9 +44,13 @@ class Tally:
         if (protected := row.get("protected_outcome")) is not None:
             self.outcomes["protected"][protected] += 1
             self.pairs[outcome, protected] += 1
-            self.notable["repaired"] += outcome in OUTCOMES[1:] and bool(row.get("protected_identical"))
+            self.notable["repaired"] += outcome in NOT_MASKED and bool(row.get("protected_identical"))
+        if outcome != "unmeasured":
+            for axis, value in _axes(row).items():
+                self.cells[kind, axis][value, row["site"]][outcome] += 1
         if outcome not in _JUDGED:
             return
+        self.notable[f"inexact {kind} forks"] += not row["forked_exactly"]
         self.notable[f"{kind} unchanged"] += row["changed"] == 0
         if kind == "step":
             if outcome == "harmful" and row["site"] != "weight":  # a stored weight is for checksums to find
@@ -55,12 +59,9 @@ class Tally:
             self.notable["non-finite"] += not row["finite"]
         else:
             self.notable["identical"] += row["identical"]
-            self.notable["inexact forks"] += not row["forked_exactly"]
             # A masked trial that was not cut short has a whole curve to show.
             if outcome not in self.examples or (self.examples[outcome]["identical"] and not row["identical"]):
                 self.examples[outcome] = row
-        for axis, value in _axes(row).items():
-            self.cells[kind, axis][value, row["site"]][outcome] += 1
 
 
 def _axes(row: Row) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _axes(row: Row) -> dict[str, Any]:
     axes["corruption"] = f"{row['corruption']}{several}, {row['region']}"
     if row["module"] is not None:
         axes |= groups_of(row["module"])
-    if row["bit_count"] == 1 and row["changed"]:
+    if row["bit_count"] == 1 and row.get("changed"):
         axes[f"bit {row['dtype']}"] = row["bit"]
     return axes
 

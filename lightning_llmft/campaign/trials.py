@@ -24,6 +24,7 @@ class Target:
         has_output: Whether a training step calls it, and it returns a floating-point tensor.
         has_gradient: Whether the backward pass reaches that output.
         trained: Those of ``parameters`` that get a gradient.
+        stateful: Those for which the optimizer keeps a tensor.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Target:
     has_gradient: bool
     parameters: list[str]
     trained: list[str]
+    stateful: list[str]
 
     def offers(self, site: str) -> bool:
         if site in MODULE_SITES:
@@ -39,7 +41,7 @@ class Target:
         return bool(self.parameters_for(site))
 
     def parameters_for(self, site: str) -> list[str]:
-        return self.parameters if site == "weight" else self.trained
+        return {"weight": self.parameters, "optimizer_state": self.stateful}.get(site, self.trained)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,7 +51,9 @@ class Worker:
         lab, kind = self._lab, units[0].partition("-")[0]
         if kind == "step":
             trials = [self._trials[unit] for unit in units]
-            step_trials(lab, trials, self._fork(trials[0].precision, trials[0].phase), self._running)
+            precision, phase = trials[0].precision, trials[0].phase
+            expected = self._folder.prepared(clean_unit(precision))["digests"].get(str(phase))
+            step_trials(lab, trials, self._fork(precision, phase), self._running, expected)
             return
         for unit in units:
             if kind == "full":

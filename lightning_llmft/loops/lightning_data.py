@@ -19,12 +19,13 @@ class BatchDraw(Callback):
 
     Attributes:
         epoch_length: Batches in an epoch, or ``None`` if the first one has no known end.
+        held_out: The batches of each validation loader.
     """
 
     def __init__(self, count: int, held_out: int | None) -> None:
         self._count, self._held_out = count, held_out
         self.training: list[RetainedBatch] = []
-        self.held_out: list[RetainedBatch] = []
+        self.held_out: list[list[RetainedBatch]] = []
         self.epoch_length: int | None = None
 
     def run(self, trainer: Trainer, *arguments: Any, **options: Any) -> None:
@@ -47,7 +48,7 @@ class BatchDraw(Callback):
                 break
             self.epoch_length = self.epoch_length or len(batches)
         if (held_out := loop.epoch_loop.val_loop._combined_loader) is not None:
-            self.held_out = _draw(CombinedLoader(held_out.flattened[0], "sequential"), self._held_out)
+            self.held_out = [_draw(CombinedLoader(one, "sequential"), self._held_out) for one in held_out.flattened]
         raise _Drawn
 
 

@@ -51,6 +51,36 @@ class Stateful(TinyLM):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)]
 
 
+class Everyday(TinyLM):
+    """Makes its head in `setup`, has a schedule over all epochs, and validates on two loaders."""
+
+    def setup(self, stage):
+        self.head = nn.Linear(self.head.in_features, self.head.out_features)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def train_dataloader(self):
+        return loaders()[0]
+
+    def val_dataloader(self):
+        return [loaders()[1], DataLoader(sequences(8, seed=2), batch_size=8)]
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+
+
+class Forgetful(TinyLM):
+    """Its warm-up is in no checkpoint."""
+
+    passes = 0
+
+    def loss(self, batch):
+        self.passes += 1
+        return super().loss(batch) * self.passes
+
+
 class Unrepeatable(TinyLM):
     generator = torch.Generator()
 

@@ -76,9 +76,10 @@ def test_a_trial_runs_again_alone(out, capsys):
         campaign.rerun(out, "step-000060")
 
 
-def test_a_finished_campaign_only_reports(out):
+def test_a_finished_campaign_only_reports(out, capsys):
     before = (out / "trials.jsonl").read_bytes()
-    campaign.run(PLAN | {"timeout": 5}, out)
+    campaign.run(PLAN | {"timeout": 5}, out, workers=1)
+    assert "all 76 trials have run already" in capsys.readouterr().err
     assert (out / "trials.jsonl").read_bytes() == before
 
 
@@ -95,9 +96,22 @@ def test_the_folder_is_guarded(out):
 def test_a_recipe_that_changed_is_refused(out):
     manifest = json.loads((out / "campaign.json").read_text())
     (out / "campaign.json").write_text(json.dumps(manifest | {"digest": "of other code"}))
-    (out / "trials.jsonl").unlink()
     with pytest.raises(ConfigurationError, match="no longer give the bits"):
         campaign.run(PLAN, out, workers=1)
+
+
+def test_a_folder_without_results_takes_a_corrected_plan(out):
+    (out / "trials.jsonl").write_text("")
+    campaign.run(PLAN | {"step_trials": 2, "full_trials": 0, "paired": False}, out, workers=1)
+    assert len(rows(out)) == 2
+
+
+def test_a_crash_counts_against_protection(out):
+    table = rows(out)
+    damaging = sum(row["trial"] == "full" and row["outcome"] != "masked" for row in table)
+    next(row for row in table if row["outcome"] == "masked").update(outcome="crashed", protected_outcome="crashed")
+    (out / "trials.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table))
+    assert f"removed {damaging} of the {damaging + 1} faults" in campaign.report(out).read_text()
 
 
 def test_names_stay_text_in_the_report(out, capsys):

@@ -93,12 +93,11 @@ def test_a_bad_file_is_explained(text, message):
 
 
 def drawn(kind, **changes):
-    targets = [
-        Target(name="frozen", size=4, has_output=True, has_gradient=False, parameters=["frozen.w"], trained=[]),
-        Target(
-            name="linear", size=4, has_output=True, has_gradient=True, parameters=["linear.w"], trained=["linear.w"]
-        ),
-    ]
+    def layer(name, trained):
+        weights = {"parameters": ["w"], "trained": trained, "stateful": trained}
+        return Target(name=name, size=4, has_output=True, has_gradient=bool(trained), **weights)
+
+    targets = [layer("frozen", []), layer("linear", ["w"])]
     trials = Trials(checked_plan(plan(step_trials=1000, full_trials=1000, **changes)), targets)
     return [trials[one] for one in trials.ids(kind)]
 

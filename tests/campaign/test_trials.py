@@ -35,14 +35,14 @@ def trial(**fields):
     return Trial(**base | fault | {"region": "element", "count": 1, "kind": "transient"} | fields)
 
 
-def stepped(lab, trials, fork):
+def stepped(lab, trials, fork, expected=None):
     results = {}
 
     @contextmanager
     def running(unit):
         yield results.setdefault(unit, {})
 
-    step_trials(lab, trials, fork, running)
+    step_trials(lab, trials, fork, running, expected)
     return bits(results), results
 
 
@@ -54,6 +54,21 @@ def test_a_fork_goes_on_as_the_clean_run_does(make_lab, phase):
     forked = reference(lab, "32-true", phase, 0, fork)
     assert forked["digests"]["0"] == digest
     assert forked == reference(lab, "32-true", phase, 0, None)
+
+
+@pytest.mark.parametrize(("trainer", "epochs"), [({}, 3), ({"max_epochs": 7}, 7), ({"max_steps": 45}, 5)])
+def test_an_everyday_recipe_trains_and_validates_as_in_its_own_fit(make_lab, trainer, epochs):
+    lab = make_lab(plan(model=f"{HERE}.Everyday", data=None, metric="val_loss/dataloader_idx_1", trainer=trainer))
+    lab.fit(module := lab.module(), "32-true", [])
+    assert module.trainer.lr_scheduler_configs[0].scheduler.T_max == epochs
+    expected = module.eval().loss(next(iter(module.val_dataloader()[1]))).item()
+    assert lab.held_out(module, "32-true") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("model", "exact"), [("tests.support.TinyLM", True), (f"{HERE}.Forgetful", False)])
+def test_a_step_trial_knows_whether_it_forked_exactly(make_lab, model, exact):
+    lab, one = make_lab(plan(model=model)), trial(site="weight_grad")
+    assert stepped(lab, [one], *fork_of(lab))[1][one.id]["forked_exactly"] == exact
 
 
 def test_other_seeds_part_from_the_twin_at_the_phase(make_lab):
@@ -149,6 +164,8 @@ def test_the_survey_finds_layers_inside_matching_blocks(make_lab):
         (plan(model=f"{HERE}.Unrepeatable"), "self-test failed"),
         (plan(model=f"{HERE}.classifier"), "give `optimizer` and `loss`"),
         (plan(data="tests.support.loader"), "needs held-out data"),
+        (plain_plan(optimizer="torch.optim.SGD"), "keeps no state"),
+        (plan(trainer={"max_epochs": 2}), "at least 3"),
         (plan(data=None), "`data` is missing"),
     ],
 )
