@@ -9,8 +9,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft.campaign.feed import Feed
+from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, replace_file
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.lab import Lab, quiet_detector
+from lightning_llmft.campaign.healthy import HealthyWatcher, watched_by
+from lightning_llmft.campaign.lab import Lab
+from lightning_llmft.campaign.messages import encode
+from lightning_llmft.campaign.plan import STEP_SPREAD
 
 # A fork lies two or three steps before its phase. In its first step a fault would meet DualRecovery's self-test,
 # which a fault in a real run hardly ever does.
@@ -18,8 +22,9 @@ _LEADS = (3, 2)
 
 
 class _Forks(Callback):
-    def __init__(self, phases: list[int], feed: Feed, folder: Path, precision: str) -> None:
-        self._phases, self._feed, self._folder, self._precision = phases, feed, folder, precision
+    def __init__(self, phases: list[int], last_step: int, feed: Feed, folder: Path, precision: str) -> None:
+        self._phases, self._last_step = phases, last_step
+        self._feed, self._folder, self._precision = feed, folder, precision
         self._step = 0
         self.forks: dict[int, dict[str, Any]] = {}
         self.digests: dict[int, str] = {}
@@ -35,7 +40,7 @@ class _Forks(Callback):
                 self._save(trainer, phase)
         if step in self._phases:
             self.digests[step] = digest(trainer)
-        trainer.should_stop |= step >= max(self._phases)
+        trainer.should_stop |= step >= self._last_step
 
     def _save(self, trainer: Trainer, phase: int) -> None:
         path = self._folder / f"fork-{self._precision}-{phase}.ckpt"
@@ -58,7 +63,13 @@ class _Forks(Callback):
 
 def clean_run(lab: Lab, precision: str, phases: list[int], folder: Path) -> dict[str, Any]:
     """The detector runs too, so that each fork has the history that a real run would have."""
-    feed, detector = lab.feed(), quiet_detector()
-    forks = _Forks(phases, feed, folder, precision)
-    lab.fit(lab.module(), precision, [detector, forks], feed=feed)
+    feed, lines = lab.feed(), []
+
+    def record(row: dict[str, Any]) -> None:
+        lines.append(encode({"version": RESULTS_VERSION} | row) + b"\n")
+
+    forks = _Forks(phases, max(phases) + (STEP_SPREAD if lab.plan.step_trials else 0), feed, folder, precision)
+    callbacks = watched_by(lambda monitor, _: HealthyWatcher(monitor, record))
+    lab.fit(lab.module(), precision, [*callbacks, forks], feed=feed)
+    replace_file(folder / clean_steps_name(precision), b"".join(lines))
     return {"forks": forks.forks, "digests": forks.digests, "loadable": forks.loadable}

@@ -24,6 +24,10 @@ def clean_unit(precision: str) -> str:
     return f"clean-{precision}"
 
 
+def clean_steps_name(precision: str) -> str:
+    return f"steps-{precision}.jsonl"
+
+
 def reference_units(plan: Plan, precision: str, phase: int) -> list[str]:
     return [f"reference-{precision}-{phase}-{number}" for number in range(plan.clean_runs + 1)]
 

@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_llmft import FaultInjector, FeatureExtractor
-from lightning_llmft.callbacks.assembly import protect_fit
+from lightning_llmft import FaultInjector
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.lab import Fork, Lab, quiet_detector
+from lightning_llmft.campaign.healthy import HealthyWatcher, pass_columns, watched_by
+from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.trials import Trial, flip_columns
 from lightning_llmft.core.errors import ConfigurationError
@@ -22,7 +22,6 @@ from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.seal import Values
-from lightning_llmft.engine.watcher import Watcher
 from lightning_llmft.faults.targets import parameters_for
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import SideState, SideStateKeeper
@@ -43,14 +42,9 @@ def step_trials(
             columns["forked_exactly"] = check.is_exact
             yield columns
 
-    class Extractor(FeatureExtractor):
-        state_key = FeatureExtractor.__qualname__  # takes the fork's history
-
-        def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-            track = lab.plan.protection.get("track", ())
-            protect_fit(trainer, self, lambda monitor, **_: _Striker(monitor, trainer, trials, track, checked))
-
-    lab.fit(lab.module(), trials[0].precision, [Extractor(), quiet_detector(), check], fork)
+    track = lab.plan.protection.get("track", ())
+    callbacks = watched_by(lambda monitor, trainer: _Striker(monitor, trainer, trials, track, checked))
+    lab.fit(lab.module(), trials[0].precision, [*callbacks, check], fork)
 
 
 class _ForkCheck(Callback):
@@ -63,7 +57,7 @@ class _ForkCheck(Callback):
             self.is_exact, self._expected = digest(trainer) == self._expected, None
 
 
-class _Striker(Watcher):
+class _Striker(HealthyWatcher):
     """Where DualRecovery would replay a step to clear it, this replays it once for each fault."""
 
     def __init__(
@@ -146,18 +140,15 @@ class _Striker(Watcher):
         with injector._installed(trainer, lambda flips: None):
             injector.on_train_batch_start(trainer, module, None, 0)
             self._run_window()
+        reading = self.monitor.probes.read(self._weights, self.loop.loss_scale())
         for weight, values in saved:
             weight.data.copy_(values)
-        gradients = self._gradients()
-        reading = self.monitor.probes.read(gradients, self.loop.loss_scale())
         features, alarm = self.monitor.assess(trial.step, reading)
-        harm = _distance(gradients, clean) / clean_norm if 0 < clean_norm < math.inf else None
+        harm = _distance(self._gradients(), clean) / clean_norm if 0 < clean_norm < math.inf else None
         return flip_columns(injector.flips) | {
             "outcome": "unmeasured" if harm is None else "harmless" if harm < HARMFUL else "harmful",
             "harm": harm,
-            "finite": reading.is_finite,
-            "alarm": alarm is not None,
-            "features": [float(f"{value:.7g}") for value in features.values.values()],
+            **pass_columns(reading, features, alarm),
         }
 
 

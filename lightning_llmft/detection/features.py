@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_llmft.detection.balance import Balance
 from lightning_llmft.detection.history import Deviation, History
 from lightning_llmft.detection.probes import Series, Sizes
 
@@ -19,11 +20,12 @@ STATISTICS = {
     "grad_max": "the largest gradient element of {}",
     "grad_peak": "the share of one element in the gradient of {}",
     "output_max": "the output of {}",
+    "imbalance": "the imbalance among the gradients of {}",
     "weight_max": "the largest element of {}",
     "moment_max": "the largest element of {}",
 }
 _SUMMARIES = ("z_max", "z_min", "z_median", "outlier_share", "over_median", "over_record", "non_finite")
-FEATURE_NAMES = tuple(f"{statistic}.{summary}" for statistic in STATISTICS for summary in _SUMMARIES)
+FEATURE_NAMES = (*(f"{statistic}.{summary}" for statistic in STATISTICS for summary in _SUMMARIES), "history")
 _OUTLIER_Z = 4.0
 
 
@@ -34,6 +36,7 @@ class Features:
     values: dict[str, float]
     sizes: Sizes
     deviations: dict[str, Deviation]
+    slopes: Series
 
     def describe(self, statistic: str, index: int) -> str:
         return STATISTICS[statistic].format(self.sizes[statistic].names[index])
@@ -43,30 +46,37 @@ class FeatureHistory:
     """Compares a step with the recent steps that were accepted."""
 
     def __init__(self, window: int) -> None:
-        self._histories = {statistic: History(window) for statistic in STATISTICS}
+        self._histories = {statistic: History(window) for statistic in STATISTICS if statistic != "imbalance"}
+        self._balance = Balance(window)
 
-    def extract(self, sizes: Sizes) -> Features:
+    def extract(self, sizes: Sizes, slopes: Series) -> Features:
         with np.errstate(all="ignore"):
             peak = sizes["grad_max"].values / sizes["grad_norm"].values
         sizes = sizes | {"grad_peak": Series(sizes["grad_max"].names, np.where(np.isfinite(peak), peak, 0))}
         deviations = {name: history.compare(sizes[name]) for name, history in self._histories.items()}
+        sizes["imbalance"], deviations["imbalance"] = self._balance.compare(slopes)
         values = [value for name in STATISTICS for value in _summarise(sizes[name], deviations[name])]
-        return Features(dict(zip(FEATURE_NAMES, values, strict=True)), sizes, deviations)
+        values.append(float(len(self._histories["total_norm"])))
+        return Features(dict(zip(FEATURE_NAMES, values, strict=True)), sizes, deviations, slopes)
 
     def accept(self, step: int, features: Features) -> None:
         for name, history in self._histories.items():
             history.add(step, features.sizes[name])
+        self._balance.add(step, features.slopes)
 
     def forget_since(self, step: int) -> None:
-        for history in self._histories.values():
+        for history in self._parts().values():
             history.forget_since(step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: history.state_dict() for name, history in self._histories.items()}
+        return {name: history.state_dict() for name, history in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, history in self._histories.items():
+        for name, history in self._parts().items():
             history.load_state_dict(state[name])
+
+    def _parts(self) -> dict[str, History | Balance]:
+        return {**self._histories, "slopes": self._balance}
 
 
 def _summarise(series: Series, deviation: Deviation) -> list[float]:
@@ -80,7 +90,8 @@ def _summarise(series: Series, deviation: Deviation) -> list[float]:
         over_record.max(),
         not np.isfinite(series.values).all(),
     ]
-    return [float(value) for value in summaries]
+    # Short in a file, and the same numbers there as in the live run.
+    return [round(float(value), 4) for value in summaries]
 
 
 def _known(values: np.ndarray) -> np.ndarray:

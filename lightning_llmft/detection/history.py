@@ -34,59 +34,95 @@ def _medians(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return (ordered[np.maximum(counts - 1, 0) // 2, columns] + ordered[counts // 2, columns]) / 2
 
 
-class History:
-    """The last ``window`` accepted values of one statistic, for a set of tensors that may grow."""
+def robust_level(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's median, spread and record. The spread is NaN where there are too few values."""
+    counts = np.count_nonzero(~np.isnan(table), axis=0)
+    median = _medians(table, counts)
+    spread = np.hypot(_MAD_TO_SIGMA * _medians(np.abs(table - median), counts), _SPREAD_FLOOR)
+    return median, np.where(counts >= MINIMUM_VALUES, spread, np.nan), np.fmax.reduce(table, axis=0)
 
-    def __init__(self, window: int) -> None:
+
+class Window:
+    """The last accepted steps by a set of tensors that may grow. What is missing is NaN."""
+
+    def __init__(self, length: int) -> None:
         self._columns: dict[str, int] = {}
-        self._table = np.full((window, 0), np.nan)
-        self._steps = np.full(window, -1)
-        # Replays and step trials compare many passes with the same past.
-        self._usual: dict[tuple[str, ...], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._latest: tuple[tuple[str, ...], np.ndarray] = (), np.zeros(0, dtype=int)
+        self._steps = np.full(length, -1)
+        self.names: tuple[str, ...] = ()
+        self.table = np.full((length, 0), np.nan)
 
-    def compare(self, series: Series) -> Deviation:
-        if series.names not in self._usual:
-            self._usual = {series.names: self._summarise(series.names)}
-        median, spread, record = self._usual[series.names]
-        now = _logarithm(series.values)
-        return Deviation((now - median) / spread, now - median, now - record)
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self._steps >= 0))
 
-    def _summarise(self, names: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        columns = self._columns_of(names)
-        past = self._table[:, columns]
-        counts = np.count_nonzero(~np.isnan(past), axis=0)
-        median = _medians(past, counts)
-        spread = np.hypot(_MAD_TO_SIGMA * _medians(np.abs(past - median), counts), _SPREAD_FLOOR)
-        return median, np.where(counts >= MINIMUM_VALUES, spread, np.nan), np.fmax.reduce(past, axis=0)
+    def filled(self) -> np.ndarray:
+        """Oldest first, so that sums over it do not depend on where a resumed run put its rows."""
+        return self.table[np.argsort(self._steps)[len(self._steps) - len(self) :]]
 
-    def add(self, step: int, series: Series) -> None:
-        columns, row = self._columns_of(series.names), self._steps.argmin()
-        self._steps[row], self._usual = step, {}
-        self._table[row] = np.nan
-        self._table[row, columns] = _logarithm(series.values)
+    def columns_of(self, names: tuple[str, ...]) -> np.ndarray:
+        if names != self._latest[0]:
+            columns = [self._columns.setdefault(name, len(self._columns)) for name in names]
+            self._latest = names, np.array(columns, dtype=int)
+            if missing := len(self._columns) - self.table.shape[1]:
+                self.table = np.pad(self.table, ((0, 0), (0, missing)), constant_values=np.nan)
+                self.names = tuple(self._columns)
+        return self._latest[1]
+
+    def add(self, step: int, names: tuple[str, ...], values: np.ndarray) -> None:
+        columns, row = self.columns_of(names), self._steps.argmin()
+        self._steps[row] = step
+        self.table[row] = np.nan
+        self.table[row, columns] = values
 
     def forget_since(self, step: int) -> None:
-        rows, self._usual = self._steps >= step, {}
-        self._steps[rows], self._table[rows] = -1, np.nan
-
-    def _columns_of(self, names: tuple[str, ...]) -> list[int]:
-        columns = [self._columns.setdefault(name, len(self._columns)) for name in names]
-        if missing := len(self._columns) - self._table.shape[1]:
-            self._table = np.pad(self._table, ((0, 0), (0, missing)), constant_values=np.nan)
-        return columns
+        rows = self._steps >= step
+        self._steps[rows], self.table[rows] = -1, np.nan
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "names": list(self._columns),
-            "steps": self._steps.tolist(),
-            "table": torch.tensor(self._table),
-        }
+        return {"names": list(self.names), "steps": self._steps.tolist(), "table": torch.tensor(self.table)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Keeps the newest rows if the window has become shorter."""
-        window, steps = len(self._steps), np.array(state["steps"])
-        rows, self._usual = np.argsort(steps)[-window:], {}
-        self._columns = {name: column for column, name in enumerate(state["names"])}
-        self._table = np.full((window, len(self._columns)), np.nan)
-        self._steps = np.full(window, -1)
-        self._table[: len(rows)], self._steps[: len(rows)] = state["table"].cpu().numpy()[rows], steps[rows]
+        length, steps = len(self._steps), np.array(state["steps"])
+        rows = np.argsort(steps)[-length:]
+        self.names = tuple(state["names"])
+        self._columns = {name: column for column, name in enumerate(self.names)}
+        self._latest = self.names, np.arange(len(self.names))
+        self.table = np.full((length, len(self.names)), np.nan)
+        self._steps = np.full(length, -1)
+        self.table[: len(rows)], self._steps[: len(rows)] = state["table"].cpu().numpy()[rows], steps[rows]
+
+
+class History:
+    """Compares one statistic of many tensors with its last ``window`` accepted values."""
+
+    def __init__(self, window: int) -> None:
+        self._window = Window(window)
+        # Replays and step trials compare many passes with the same past.
+        self._usual: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self._window)
+
+    def compare(self, series: Series) -> Deviation:
+        columns = self._window.columns_of(series.names)
+        if self._usual is None or len(self._usual[0]) != len(self._window.names):
+            self._usual = robust_level(self._window.table)
+        median, spread, record = (values[columns] for values in self._usual)
+        now = _logarithm(series.values)
+        return Deviation((now - median) / spread, now - median, now - record)
+
+    def add(self, step: int, series: Series) -> None:
+        self._window.add(step, series.names, _logarithm(series.values))
+        self._usual = None
+
+    def forget_since(self, step: int) -> None:
+        self._window.forget_since(step)
+        self._usual = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._window.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._window.load_state_dict(state)
+        self._usual = None

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from lightning_llmft.core.compiled import compiled_modules
 from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.pending import scalars
 from lightning_llmft.core.state import Slot, plain_name, version_of
+
+# BLAS counts elements in 32 bits.
+_LONGEST_DOT = 2**30
 
 
 class Series(NamedTuple):
@@ -34,10 +37,15 @@ Sizes = dict[str, Series]
 
 @dataclass(frozen=True)
 class Reading:
-    """What one forward and backward pass over a window measured. Gradients are unscaled."""
+    """What one forward and backward pass over a window measured. Gradients are unscaled.
+
+    Attributes:
+        slopes: ⟨gradient, weight⟩ of each tensor: how the loss would change if that tensor were scaled.
+    """
 
     losses: list[float]
     sizes: Sizes
+    slopes: Series
     loss_scale: float | None
 
     @property
@@ -83,6 +91,17 @@ def _measurable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, value in values.items()
         if value.is_floating_point() and value.element_size() > 1 and value.numel()
     }
+
+
+def _slope(weight: Tensor) -> Tensor:
+    gradient, weight = cast(Tensor, weight.grad).detach(), weight.detach()
+    if gradient.layout != torch.strided:
+        sparse = gradient.to_sparse_coo().coalesce()
+        gradient, weight = sparse.values(), weight.to_dense()[tuple(sparse.indices())]
+    left, right = (real_values(tensor).reshape(-1) for tensor in (gradient, weight.to(gradient.dtype)))
+    if len(left) <= _LONGEST_DOT:
+        return torch.dot(left, right)
+    return torch.stack(list(map(torch.dot, left.split(_LONGEST_DOT), right.split(_LONGEST_DOT)))).sum()
 
 
 def measure_state(slots: Mapping[str, Slot]) -> Callable[[], Sizes]:
@@ -169,17 +188,18 @@ class Probes:
         if loss is not None:
             self._losses.append(loss.detach().sum())
 
-    def read(self, gradients: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
+    def read(self, weights: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
         """The step's one host sync."""
-        dense = _measurable(gradients)
+        dense = _measurable({name: weight.grad for name, weight in weights.items() if weight.grad is not None})
         tensors = list(dense.values())
         # Half-precision norms would overflow.
         wide = any(tensor.dtype == torch.float64 for tensor in tensors)
         norms = torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32) if tensors else []
         outputs = [value for _, extremes in self._outputs for value in extremes]
-        parts = [self._losses, [] if loss_scale is None else [loss_scale], norms, _extremes(tensors), outputs]
+        dots = [_slope(weights[name]) for name in dense]
+        parts = [self._losses, [] if loss_scale is None else [loss_scale], norms, _extremes(tensors), dots, outputs]
         numbers = iter(scalars([value for part in parts for value in part]).result())
-        losses, scale, norm, gradient, output = ([next(numbers) for _ in part] for part in parts)
+        losses, scale, norm, gradient, dot, output = ([next(numbers) for _ in part] for part in parts)
 
         layers: dict[str, float] = {}
         for (name, _), value in zip(self._outputs, _largest(output).tolist(), strict=True):
@@ -188,7 +208,8 @@ class Probes:
         with np.errstate(all="ignore"):
             # A norm overflows fp32 long before its elements do; the largest element is then close enough.
             lengths = np.where(np.isinf(norm), largest, norm)
-            lengths, largest = (values / (scale[0] if scale else 1.0) for values in (lengths, largest))
+            divisor = scale[0] if scale else 1.0
+            lengths, largest, slopes = (values / divisor for values in (lengths, largest, np.array(dot)))
             sizes = {
                 "loss": Series(("loss",) if losses else (), np.abs([np.mean(losses)] if losses else [])),
                 "total_norm": Series(("all parameters",), np.array([np.linalg.norm(lengths)])),
@@ -196,4 +217,4 @@ class Probes:
                 "grad_max": Series(names, largest),
                 "output_max": Series(tuple(layers), np.array(list(layers.values()))),
             }
-        return Reading(losses, sizes, scale[0] if scale else None)
+        return Reading(losses, sizes, Series(names, slopes), scale[0] if scale else None)

@@ -51,11 +51,11 @@ class Monitor:
 
     def observe(self) -> Attempt:
         changed = self.guard.start_check()
-        reading = self.probes.read(self.loop.state.gradients(), self.loop.loss_scale())
+        reading = self.probes.read(self.loop.state.trained(), self.loop.loss_scale())
         return Attempt(reading, changed())
 
     def assess(self, step: int, reading: Reading) -> tuple[Features, Alarm | None]:
-        features = self._history.extract(reading.sizes | self.guard.seal.sizes())
+        features = self._history.extract(reading.sizes | self.guard.seal.sizes(), reading.slopes)
         if reading.is_finite or reading.is_overflow:
             alarm = self._scorer(step, features)
         else:

@@ -1,0 +1,80 @@
+"""python -m recipes.detector.build --texts DIR
+
+Runs the campaigns behind the shipped detector, trains it and evaluates it. Killed, it goes on where it was.
+docs/model-card.md says which public texts DIR must hold.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TEXTS = {
+    "wiki": "wikitext2_valid.txt",
+    "instructions": "self_instruct_seed_tasks.jsonl",
+    "plays": "tinyshakespeare.txt",
+    "maths": "gsm8k_test.jsonl",
+}
+DISTILGPT2, GPT2, SMOLLM2 = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+BF16 = "bf16-mixed"
+
+
+class Run(NamedTuple):
+    model: dict[str, Any]
+    text: str
+    batch: tuple[int, int]
+    trials: int
+    phases: list[int]
+    precision: str = "32-true"
+
+
+def small(family: str, layers: int, width: int, optimizer: str = "adamw", rate: float = 2e-3) -> dict[str, Any]:
+    return {"model": family, "layers": layers, "width": width, "optimizer": optimizer, "learning_rate": rate}
+
+
+def tuned(name: str, rate: float = 5e-5, lora_rank: int = 0) -> dict[str, Any]:
+    return {"model": name, "learning_rate": rate, "lora_rank": lora_rank}
+
+
+# No family and no text of a test run occurs in the other two parts.
+RUNS = {
+    "train": {
+        "gpt2-2": Run(small("gpt2", 2, 64), "python", (4, 32), 1500, [12, 25, 100, 400, 800]),
+        "gpt2-4-sgd": Run(small("gpt2", 4, 64, "sgd", 0.1), "wiki", (8, 64), 800, [12, 60, 300]),
+        "gpt2-2-bf16": Run(small("gpt2", 2, 64), "instructions", (2, 128), 800, [14, 80, 300], BF16),
+        "neox-3": Run(small("gpt_neox", 3, 96), "instructions", (2, 128), 1000, [12, 40, 150, 400]),
+        "neox-2-bf16": Run(small("gpt_neox", 2, 64), "wiki", (4, 32), 1000, [20, 100, 500], BF16),
+        "opt-3-adafactor": Run(small("opt", 3, 64, "adafactor", 1e-2), "python", (1, 64), 1500, [12, 50, 200, 700]),
+        "distilgpt2": Run(tuned(DISTILGPT2), "wiki", (1, 128), 360, [12, 70, 190]),
+        "distilgpt2-padded": Run(tuned(DISTILGPT2), "instructions", (2, 64), 300, [25, 190]),
+        "distilgpt2-lora": Run(tuned(DISTILGPT2, 3e-4, 8), "python", (1, 128), 300, [20, 190]),
+    },
+    "validation": {
+        "phi-3": Run(small("phi", 3, 64), "plays", (4, 32), 2000, [12, 60, 250, 990]),
+        "gpt2": Run(tuned(GPT2), "plays", (1, 128), 360, [30, 240]),
+    },
+    "test-small": {
+        "llama-2": Run(small("llama", 2, 64), "maths", (2, 128), 2500, [12, 60, 250, 990]),
+        "llama-4-bf16": Run(small("llama", 4, 96), "maths", (2, 128), 1200, [12, 100, 490], BF16),
+    },
+    "test-pretrained": {
+        "smollm2": Run(tuned(SMOLLM2), "maths", (1, 128), 800, [30, 250, 600, 1005]),
+    },
+}
+
+
+def plan(run: Run, texts: Path) -> dict[str, Any]:
+    source = str(texts / TEXTS[run.text]) if run.text in TEXTS else "pydoc_data"
+    tokenizer = "tiny" if run.model.get("layers") else run.model["model"]
+    data = {"source": source, "tokenizer": tokenizer, "batch_size": run.batch[0], "max_length": run.batch[1]}
+    return {
+        "model": {"class_path": "recipes.detector.workloads.Workload", "init_args": run.model},
+        "data": {"class_path": "lightning_llmft.finetune.TextData", "init_args": data | {"held_out": 0}},
+        "trainer": {"gradient_clip_val": 1.0},
+        "step_trials": run.trials,
+        "faults": {
+            "sites": ["activation", "activation_grad", "weight_grad"],
+            "bits": {"sign": 1, "exponent": 8},
+            "counts": {1: 2, 10: 1, 100: 1},
+            "phases": run.phases,
+            "precisions": run.precision,
+        },
+    }
