@@ -14,8 +14,9 @@ from lightning_llmft.callbacks.output import run_folder
 from lightning_llmft.callbacks.reporter import FeatureReporter, Reporter
 from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.core.text import byte_size, counted
+from lightning_llmft.detection.model import shipped_model
 from lightning_llmft.detection.rise import RiseWatch
-from lightning_llmft.detection.scoring import robust_rule
+from lightning_llmft.detection.scoring import DEFAULT_RATE, Scorer
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.recoverer import Recoverer, RecoveryOptions
@@ -36,7 +37,8 @@ def protect_fit(trainer: Trainer, extractor: FeatureExtractor, watcher: Callable
     reporter = Reporter(trainer, extractor, detector, recovery) if detector else FeatureReporter(extractor)
     guard = StateGuard(loop.state, detector.self_updating if detector else (), with_checksums=bool(detector))
     watch = detector._watch if detector else RiseWatch()
-    monitor = Monitor(loop, reporter, guard, extractor._history, watch, robust_rule)
+    scorer = detector._scorer if detector else Scorer(shipped_model(), DEFAULT_RATE)
+    monitor = Monitor(loop, reporter, guard, extractor._history, watch, scorer)
 
     exits = ExitStack()
     on_teardown(trainer, exits.close)

@@ -10,9 +10,12 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.callbacks.output import say
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.records import Alarm
+from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
+from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
 
 
 class FaultDetector(LLMFTCallback):
@@ -22,6 +25,8 @@ class FaultDetector(LLMFTCallback):
     ``llmft/alarms``, ``llmft/severe_alarms``, ``llmft/edits``, ``llmft/scaler_overflows`` and ``llmft/seconds``.
 
     Args:
+        false_alarm_rate: The share of clean steps that may raise an alarm. The threshold adapts to the run.
+        model: A file from ``llmft detector train``, in place of the shipped model.
         stop_on_alarm: Raise ``UnrecoverableFault`` on a severe alarm. Not together with ``DualRecovery``.
         self_updating: Patterns of parameters and buffers that the recipe changes during a step.
         event_log: Path of the event log. By default ``llmft-events.jsonl`` in ``trainer.log_dir``.
@@ -34,16 +39,22 @@ class FaultDetector(LLMFTCallback):
     def __init__(
         self,
         *,
+        false_alarm_rate: float = DEFAULT_RATE,
+        model: str | Path | None = None,
         stop_on_alarm: bool = False,
         self_updating: Sequence[str] = (),
         event_log: str | Path | None = None,
         verbose: bool = True,
     ) -> None:
         with Problems("FaultDetector") as problems:
+            problems.positive("false_alarm_rate", false_alarm_rate, HIGHEST_RATE)
+            problems.path("model", model)
             problems.flag("stop_on_alarm", stop_on_alarm)
             problems.flag("verbose", verbose)
             problems.list_of("self_updating", self_updating, str, "name patterns")
             problems.path("event_log", event_log)
+        self.false_alarm_rate = float(false_alarm_rate)
+        self._model = shipped_model() if model is None else load_model(Path(model).expanduser())
         self.stop_on_alarm = stop_on_alarm
         self.self_updating = list(self_updating)
         self.event_log = None if event_log is None else Path(event_log)
@@ -54,16 +65,20 @@ class FaultDetector(LLMFTCallback):
         self.alarms: list[Alarm] = []
         self._counts: Counter[str] = Counter()
         self._watch = RiseWatch()
+        self._scorer = Scorer(self._model, self.false_alarm_rate)
 
     def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._bring(FeatureExtractor, trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
         alarms = [asdict(alarm) for alarm in self.alarms]
-        return self._versioned(alarms=alarms, counts=dict(self._counts), watch=self._watch.state_dict())
+        parts = {"watch": self._watch.state_dict(), "scorer": self._scorer.state_dict()}
+        return self._versioned(alarms=alarms, counts=dict(self._counts), **parts)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_version(state_dict)
         self.alarms = [Alarm(**alarm) for alarm in state_dict["alarms"]]
         self._counts = Counter(state_dict["counts"])
         self._watch.load_state_dict(state_dict["watch"])
+        if not self._scorer.load_state_dict(state_dict["scorer"]) and self.verbose:
+            say("the checkpoint's threshold belongs to another detector model, so it is calibrated afresh.")

@@ -63,13 +63,10 @@ class _Forks(Callback):
 
 def clean_run(lab: Lab, precision: str, phases: list[int], folder: Path) -> dict[str, Any]:
     """The detector runs too, so that each fork has the history that a real run would have."""
-    feed, lines = lab.feed(), []
-
-    def record(row: dict[str, Any]) -> None:
-        lines.append(encode({"version": RESULTS_VERSION} | row) + b"\n")
-
+    feed = lab.feed()
+    steps: list[dict[str, Any]] = []
     forks = _Forks(phases, max(phases) + (STEP_SPREAD if lab.plan.step_trials else 0), feed, folder, precision)
-    callbacks = watched_by(lambda monitor, _: HealthyWatcher(monitor, record))
+    callbacks = watched_by(lambda monitor, _: HealthyWatcher(monitor, steps.append))
     lab.fit(lab.module(), precision, [*callbacks, forks], feed=feed)
-    replace_file(folder / clean_steps_name(precision), b"".join(lines))
+    replace_file(folder / clean_steps_name(precision), encode({"version": RESULTS_VERSION, "steps": steps}))
     return {"forks": forks.forks, "digests": forks.digests, "loadable": forks.loadable}

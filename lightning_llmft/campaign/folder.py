@@ -25,7 +25,7 @@ def clean_unit(precision: str) -> str:
 
 
 def clean_steps_name(precision: str) -> str:
-    return f"steps-{precision}.jsonl"
+    return f"steps-{precision}.json"
 
 
 def reference_units(plan: Plan, precision: str, phase: int) -> list[str]:
@@ -125,6 +125,9 @@ class Folder:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         return (row for row, _, _ in self._lines())
+
+    def clean_steps(self, precision: str) -> list[dict[str, Any]]:
+        return _read(self.clean / clean_steps_name(precision))["steps"]
 
     def _lines(self) -> Iterator[tuple[dict[str, Any], int, int]]:
         """Rows with their offset and length. A last line that a kill cut short is no row."""

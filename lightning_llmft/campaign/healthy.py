@@ -27,6 +27,7 @@ class HealthyWatcher(Watcher):
         self.adopt(attempt.changed)
         features, alarm = self.monitor.assess(step, reading)
         self.monitor.accept(step, features, reading)
+        self.monitor.calibrate(step, features, reading, alarm)
         if self._record:
             self._record({"step": step} | pass_columns(reading, features, alarm))
         return reading
@@ -45,6 +46,7 @@ def watched_by(make: Callable[[Monitor, Trainer], Watcher]) -> list[Callback]:
 def pass_columns(reading: Reading, features: Features, alarm: Alarm | None) -> dict[str, Any]:
     return {
         "finite": reading.is_finite,
+        "overflow": reading.is_overflow,
         "alarm": alarm is not None,
         "loss": reading.loss,
         "grad_norm": float(reading.sizes["total_norm"].values[0]),

@@ -23,6 +23,7 @@ _COMMANDS = {
         "fine-tune three times: clean, with faults, and with faults and protection",
         extra="recipes",
     ),
+    "detector": _Command("lightning_llmft.cli.detector", "train or evaluate a detector model on campaigns"),
     "fit": _Command("lightning_llmft.cli.fit", "fine-tune a language model from a recipe", extra="recipes"),
 }
 

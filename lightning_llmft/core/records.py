@@ -1,6 +1,6 @@
 """What the callbacks report: alarms, verdicts and actions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -33,6 +33,7 @@ class Alarm:
         reason: The evidence, in words.
         kind: ``non_finite``, ``checksum``, ``statistics``, ``state_jump`` or ``sustained_rise``.
         severe: Whether healthy runs almost never look like this.
+        drivers: For ``statistics``, the features that raised the score most, with their SHAP values.
     """
 
     step: int
@@ -40,6 +41,7 @@ class Alarm:
     reason: str
     kind: str
     severe: bool
+    drivers: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

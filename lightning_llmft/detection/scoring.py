@@ -1,51 +1,70 @@
-"""From features to a score. A learned model fits in wherever a ``Scorer`` does."""
+"""From a step's features to the detector's decision. Live runs and evaluations share this."""
 
-from typing import Protocol
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
+from lightning_llmft.detection.history import MINIMUM_VALUES
+from lightning_llmft.detection.model import Model
+from lightning_llmft.detection.threshold import Threshold
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import times
-from lightning_llmft.detection.features import Features
-
-# The z-score at which each statistic raises an alarm, and the powers of ten by which it must also beat its record.
-# Pretrained models have outputs that hardly move until a rare token comes, so a z-score alone cries wolf.
-_LIMITS = {
-    "loss": (7.0, 0.05),
-    "total_norm": (7.0, 0.3),
-    "grad_norm": (10.0, 0.6),
-    "grad_max": (10.0, 0.6),
-    "grad_peak": (10.0, 0.5),
-    "output_max": (10.0, 0.6),
-}
+DEFAULT_RATE = 0.005
+HIGHEST_RATE = 0.25
+# Those that healthy runs keep within a known range, whatever a model has learnt.
+MAGNITUDES = ("loss", "total_norm", "grad_norm", "grad_max", "output_max")
 # In powers of ten over the largest value in the history.
 _SEVERE_OVER_RECORD = 2.0
 _EXTREME_OVER_RECORD = 4.0
+_SEVERE_Z = 10.0
 
 
-class Scorer(Protocol):
-    def __call__(self, step: int, features: Features) -> Alarm | None:
-        """The alarm for a finite step, if it deserves one."""
+class Suspicion(NamedTuple):
+    """``score`` is the odds of a fault over those at the threshold. ``severe`` names the statistic that is."""
+
+    score: float
+    severe: str | None
 
 
-def is_extreme(features: Features) -> bool:
+def is_extreme(features: Mapping[str, float]) -> bool:
     """Whether something is 10,000 times its record, which data hardly ever causes."""
-    return max(features.values[f"{name}.over_record"] for name in _LIMITS) > _EXTREME_OVER_RECORD
+    return max(features[f"{name}.over_record"] for name in MAGNITUDES) > _EXTREME_OVER_RECORD
 
 
-def robust_rule(step: int, features: Features) -> Alarm | None:
-    """Alarms on the largest robust z-score, and during warm-up on extreme values alone."""
-    candidates = []
-    for name, (z_limit, margin) in _LIMITS.items():
-        deviation = features.deviations[name]
-        unusual = np.minimum(deviation.z / z_limit, deviation.over_record / margin)
-        scores = np.fmax(unusual, deviation.over_record / _EXTREME_OVER_RECORD)
-        for index in np.flatnonzero(scores > 1).tolist():
-            severe = bool(deviation.over_record[index] > _SEVERE_OVER_RECORD)
-            candidates.append((severe, float(scores[index]), name, index))
-    if not candidates:
-        return None
-    severe, score, name, index = max(candidates)
-    ratio = 10 ** min(features.deviations[name].over_median[index], 300)
-    reason = f"{features.describe(name, index)} was {times(ratio)} its usual size"
-    return Alarm(step=step, score=score, reason=reason, kind="statistics", severe=severe)
+def is_scored(features: Mapping[str, float]) -> bool:
+    """Whether the model has a say: not in the warm-up, and not when a loss scaler has overflowed."""
+    return features["history"] >= MINIMUM_VALUES and not features["grad_max.non_finite"]
+
+
+def _severe_statistic(features: Mapping[str, float]) -> str | None:
+    def is_severe(name: str) -> bool:
+        unusual = features[f"{name}.z_max"] > _SEVERE_Z
+        return features[f"{name}.over_record"] > (_SEVERE_OVER_RECORD if unusual else _EXTREME_OVER_RECORD)
+
+    return max(filter(is_severe, MAGNITUDES), key=lambda name: features[f"{name}.over_record"], default=None)
+
+
+class Scorer:
+    def __init__(self, model: Model, rate: float) -> None:
+        self.model = model
+        self.threshold = Threshold(model.threshold_for(rate), rate)
+
+    def suspect(self, features: Mapping[str, float]) -> Suspicion | None:
+        margin = self.model.score(features) - self.threshold.value if is_scored(features) else 0.0
+        severe = _severe_statistic(features)
+        if severe:
+            margin = max(margin, math.log(10) * (features[f"{severe}.over_record"] - _SEVERE_OVER_RECORD))
+        return Suspicion(math.exp(min(margin, 700)), severe) if severe or margin > 0 else None
+
+    def learn(self, step: int, features: Mapping[str, float], *, alarmed: bool) -> None:
+        """From a step that is taken to be clean. No threshold could have prevented a severe alarm."""
+        if is_scored(features) and not (alarmed and _severe_statistic(features)):
+            self.threshold.observe(step, alarmed=alarmed)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.name, "threshold": self.threshold.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Returns whether it applied. Another model's scores have another scale."""
+        if same := state["model"] == self.model.name:
+            self.threshold.load_state_dict(state["threshold"])
+        return same

@@ -9,6 +9,7 @@ from lightning_llmft.core.text import listed
 from lightning_llmft.detection.features import FeatureHistory, Features
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.detection.probes import Probes, Reading
+from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.engine.ports import Loop, Sink
@@ -57,7 +58,8 @@ class Monitor:
     def assess(self, step: int, reading: Reading) -> tuple[Features, Alarm | None]:
         features = self._history.extract(reading.sizes | self.guard.seal.sizes(), reading.slopes)
         if reading.is_finite or reading.is_overflow:
-            alarm = self._scorer(step, features)
+            suspicion = self._scorer.suspect(features.values)
+            alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
         else:
             alarm = non_finite_alarm(step, reading)
         if step != self._reported_step:
@@ -68,6 +70,11 @@ class Monitor:
     def accept(self, step: int, features: Features, reading: Reading) -> None:
         if reading.is_finite:
             self._history.accept(step, features)
+
+    def calibrate(self, step: int, features: Features, reading: Reading, alarm: Alarm | None) -> None:
+        """For a step in which no fault was confirmed."""
+        if reading.is_finite:
+            self._scorer.learn(step, features.values, alarmed=alarm is not None)
 
     def watch_loss(self, step: int, reading: Reading) -> None:
         self._rise = None if reading.loss is None else self._watch.observe(step, reading.loss)
@@ -97,6 +104,7 @@ class Monitor:
     def forget_since(self, step: int) -> None:
         """Drops what was learnt from steps that turned out to be faulty."""
         self._history.forget_since(step)
+        self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)
         self._find_jump = self._rise = None
 

@@ -120,7 +120,7 @@ class Recoverer(Watcher):
         """Every rollback ends in a new attempt, which is judged from the top like the first."""
         step, every = self.loop.step, self._options.audit_every
         audit = not self._noise.is_measured or (every is not None and step % every == 0)
-        reported = examined = False
+        reported = examined = confirmed = False
         while True:
             if attempt.changed:
                 attempt = self._repair(attempt.changed) or attempt
@@ -140,6 +140,7 @@ class Recoverer(Watcher):
                 continue
             faulty = vote.evidence.no_two_agree or vote.evidence.one_differs
             if faulty:
+                confirmed = True
                 if not alarm and not suspect.is_finite:  # it looked like a routine overflow
                     self.sink.alarm(alarm := non_finite_alarm(step, suspect), show=False)
                 self._conclude(step, alarm.reason if alarm else "a routine replay gave another result", vote.evidence)
@@ -147,7 +148,7 @@ class Recoverer(Watcher):
             if alarm is None:
                 break
             finite = alarm.kind != "non_finite"
-            if not examined and (not finite or is_extreme(features)) and not self._noise.is_present:
+            if not examined and (not finite or is_extreme(features.values)) and not self._noise.is_present:
                 # A stuck fault is reproducible too, but it also spoils steps that were healthy.
                 examined = True
                 if (outcome := self._examine(alarm)) and outcome.attempt:
@@ -160,6 +161,8 @@ class Recoverer(Watcher):
                 self._conclude(step, alarm.reason, vote.evidence)
             break
         self.monitor.accept(step, features, attempt.reading)
+        if not confirmed:
+            self.monitor.calibrate(step, features, attempt.reading, alarm)
         return attempt, False
 
     def _find_start_of_step(self) -> None:

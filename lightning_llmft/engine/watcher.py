@@ -41,6 +41,8 @@ class Watcher:
         self._alarms_in_a_row = self._alarms_in_a_row + 1 if alarm else 0
         if alarm:
             self._report(alarm)
+        if not (jump or attempt.changed):  # faults are rare, so a mild alarm without a replay counts as false
+            self.monitor.calibrate(step, features, attempt.reading, alarm)
         if not alarm or self._alarms_in_a_row >= _NEW_REGIME:
             self.monitor.accept(step, features, attempt.reading)
         return attempt.reading

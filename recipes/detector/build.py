@@ -12,6 +12,7 @@ TEXTS = {
     "instructions": "self_instruct_seed_tasks.jsonl",
     "plays": "tinyshakespeare.txt",
     "maths": "gsm8k_test.jsonl",
+    "answers": "gsm8k_test.jsonl",
 }
 DISTILGPT2, GPT2, SMOLLM2 = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 BF16 = "bf16-mixed"
@@ -52,8 +53,8 @@ RUNS = {
         "gpt2": Run(tuned(GPT2), "plays", (1, 128), 360, [30, 240]),
     },
     "test-small": {
-        "llama-2": Run(small("llama", 2, 64), "maths", (2, 128), 2500, [12, 60, 250, 990]),
-        "llama-4-bf16": Run(small("llama", 4, 96), "maths", (2, 128), 1200, [12, 100, 490], BF16),
+        "llama-2": Run(small("llama", 2, 64), "answers", (4, 32), 3000, [12, 60, 250, 990]),
+        "llama-4-bf16": Run(small("llama", 4, 64), "maths", (1, 384), 1500, [12, 100, 490], BF16),
     },
     "test-pretrained": {
         "smollm2": Run(tuned(SMOLLM2), "maths", (1, 128), 800, [30, 250, 600, 1005]),
@@ -65,6 +66,8 @@ def plan(run: Run, texts: Path) -> dict[str, Any]:
     source = str(texts / TEXTS[run.text]) if run.text in TEXTS else "pydoc_data"
     tokenizer = "tiny" if run.model.get("layers") else run.model["model"]
     data = {"source": source, "tokenizer": tokenizer, "batch_size": run.batch[0], "max_length": run.batch[1]}
+    if run.text == "answers":  # packed as plain text
+        data["fields"] = ["answer"]
     return {
         "model": {"class_path": "recipes.detector.workloads.Workload", "init_args": run.model},
         "data": {"class_path": "lightning_llmft.finetune.TextData", "init_args": data | {"held_out": 0}},

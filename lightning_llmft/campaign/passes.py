@@ -1,0 +1,96 @@
+"""A campaign's clean steps and step trials, as material for training and evaluating a detector."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_llmft.campaign.folder import Folder
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """One forward and backward pass. ``site`` is ``None`` for a clean one; what was not finite is infinite."""
+
+    step: int
+    site: str | None
+    harm: float
+    finite: bool
+    overflow: bool
+    loss: float
+    grad_norm: float
+    features: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A clean run of one precision, and the faults that were tried on its steps.
+
+    Attributes:
+        fingerprint: The same for the same recipe, seed and precision.
+        left_out: Step trials that measured no harm: they crashed, timed out or had no clean gradient.
+    """
+
+    name: str
+    fingerprint: str
+    clean: list[Pass]
+    faulty: list[Pass]
+    left_out: int
+
+    def in_order(self) -> Iterator[Pass]:
+        """Each step's faults come before its clean pass, since they met the same history."""
+        return iter(sorted([*self.faulty, *self.clean], key=lambda one: one.step))
+
+
+def read_runs(paths: Sequence[str | Path]) -> list[Run]:
+    folders = [Path(path).expanduser().resolve() for path in paths]
+    if twice := next((folder for folder in folders if folders.count(folder) > 1), None):
+        raise ConfigurationError(f"{twice} is given twice.")
+    return [run for folder in folders for run in _runs_in(Folder(folder))]
+
+
+def _runs_in(folder: Folder) -> Iterator[Run]:
+    if folder.manifest.get("feature_version") != FEATURE_VERSION:
+        raise ConfigurationError(
+            f"{folder.path} has features of version {folder.manifest.get('feature_version')!r}, and this release "
+            f"measures version {FEATURE_VERSION}. Run its plan again, into a new folder."
+        )
+    rows = {row["id"]: row for row in folder.rows() if row["trial"] == "step"}.values()
+    if not rows:
+        raise ConfigurationError(f"{folder.path} has no step trials. Run a plan with `step_trials`.")
+    precisions = list(dict.fromkeys(precision for precision, _ in folder.trials().groups("step")))
+    for precision in precisions:
+        try:
+            own = [row for row in rows if row["precision"] == precision]
+            faulty = [_pass(row) for row in own if row["outcome"] in ("harmless", "harmful")]
+            clean = [_pass(row) for row in folder.clean_steps(precision)]
+        except (KeyError, TypeError, ValueError) as error:
+            if isinstance(error, ConfigurationError):
+                raise
+            raise ConfigurationError(f"{folder.path} is damaged: a row is incomplete ({error!r}).") from None
+        yield Run(
+            name=folder.path.name + (f" ({precision})" if len(precisions) > 1 else ""),
+            fingerprint=f"{folder.manifest.get('digest')}/{precision}",
+            clean=clean,
+            faulty=faulty,
+            left_out=len(own) - len(faulty),
+        )
+
+
+def _pass(row: dict[str, Any]) -> Pass:
+    def number(key: str) -> float:
+        return math.inf if row.get(key, 0.0) is None else float(row.get(key, 0.0))
+
+    return Pass(
+        step=int(row["step"]),
+        site=row.get("site"),
+        harm=number("harm"),
+        finite=row["finite"],
+        overflow=row["overflow"],
+        loss=number("loss"),
+        grad_norm=number("grad_norm"),
+        features=dict(zip(FEATURE_NAMES, map(float, row["features"]), strict=True)),
+    )
