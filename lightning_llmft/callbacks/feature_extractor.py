@@ -14,8 +14,9 @@ from lightning_llmft.detection.history import MINIMUM_VALUES
 class FeatureExtractor(LLMFTCallback):
     """Reduces each optimizer step to one vector whose length does not depend on the model.
 
-    It measures the loss, each gradient's norm and largest element, each layer's largest output, and the
-    largest element of each weight and moment, and compares each with its own recent history.
+    It measures the loss, each gradient's norm and largest element, each layer's largest output, the
+    balance among the gradients, and the largest element of each weight and moment, and compares each with its
+    own recent history.
 
     Args:
         window: Steps of history.

@@ -9,7 +9,7 @@ from lightning_llmft.campaign.plan import Plan, values_of
 from lightning_llmft.campaign.trials import Target, Trials
 from lightning_llmft.core.text import byte_size, counted, duration, printable
 
-_STEP_ROW_BYTES, _FULL_ROW_BYTES, _BYTES_A_LOSS = 1000, 700, 8
+_STEP_ROW_BYTES, _FULL_ROW_BYTES, _BYTES_A_LOSS = 900, 700, 8
 
 
 def trial_seconds(plan: Plan, survey: dict[str, Any], kind: str, precision: str) -> float:

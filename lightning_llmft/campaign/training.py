@@ -9,22 +9,16 @@ import numpy as np
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.passes import Pass, Run
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.detection.features import FEATURE_NAMES
-from lightning_llmft.detection.model import Model
+from lightning_llmft.detection.model import INPUTS, Model
 from lightning_llmft.detection.scoring import is_scored
 
-# The largest weights and moments are the same with and without a fault in the pass.
-_INPUTS = [
-    name
-    for name in FEATURE_NAMES
-    if not name.startswith(("weight_max.", "moment_max.")) and not name.endswith(".non_finite")
-]
 _PARAMETERS = {
     "objective": "binary",
     "learning_rate": 0.1,
     "num_leaves": 6,
     "min_data_in_leaf": 20,
-    "feature_fraction": 0.4,
+    # No deviation becomes less suspect by growing.
+    "monotone_constraints": [int(name != "history") for name in INPUTS],
     "lambda_l2": 10,
     "num_threads": 1,
     "deterministic": True,
@@ -65,7 +59,7 @@ def _table(runs: Sequence[Run]) -> _Table:
     for number, run in enumerate(runs):
         for faulty, passes in enumerate(_examples(run)):
             for one in passes:
-                rows.append([one.features[name] for name in _INPUTS])
+                rows.append([one.features[name] for name in INPUTS])
                 # Each run counts alike, so that cheap small models do not drown the large ones.
                 weight = 1 / max(len(passes), _FEWEST)
                 columns.append((faulty, weight, (number if len(runs) >= _FOLDS else one.step // 3) % _FOLDS))
@@ -81,12 +75,8 @@ def _table(runs: Sequence[Run]) -> _Table:
 
 
 def _fit(table: _Table, rows: np.ndarray) -> lightgbm.Booster:
-    data = lightgbm.Dataset(table.features[rows], table.faulty[rows], weight=table.weights[rows], feature_name=_INPUTS)
-    return lightgbm.train(_PARAMETERS | {"monotone_constraints": list(map(_direction, _INPUTS))}, data, _TREES)
-
-
-def _direction(name: str) -> int:
-    return {"z_min": -1, "history": 0}.get(name.rpartition(".")[2], 1)
+    data = lightgbm.Dataset(table.features[rows], table.faulty[rows], weight=table.weights[rows], feature_name=INPUTS)
+    return lightgbm.train(_PARAMETERS, data, _TREES)
 
 
 def _clean_scores(table: _Table) -> list[list[float]]:

@@ -1,6 +1,7 @@
 """From thousands of per-tensor statistics to one vector of fixed length."""
 
-import statistics
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_llmft.detection.probes import Series, Sizes
 
 # Raise this whenever a feature's name, order or meaning changes.
 FEATURE_VERSION = 1
+# Short in a file, and the same numbers there as in the live run.
+_DECIMALS = 4
 
 STATISTICS = {
     "loss": "the loss",
@@ -19,14 +22,30 @@ STATISTICS = {
     "grad_norm": "the gradient of {}",
     "grad_max": "the largest gradient element of {}",
     "grad_peak": "the share of one element in the gradient of {}",
+    "grad_contrast": "the largest gradient element of {}, against the other gradients,",
     "output_max": "the output of {}",
     "imbalance": "the imbalance among the gradients of {}",
     "weight_max": "the largest element of {}",
     "moment_max": "the largest element of {}",
 }
-_SUMMARIES = ("z_max", "z_min", "z_median", "outlier_share", "over_median", "over_record", "non_finite")
-FEATURE_NAMES = (*(f"{statistic}.{summary}" for statistic in STATISTICS for summary in _SUMMARIES), "history")
-_OUTLIER_Z = 4.0
+_SUMMARIES = ("z_max", "over_median", "over_record", "non_finite")
+FEATURE_NAMES = (*(f"{name}.{summary}" for name in STATISTICS for summary in _SUMMARIES), "excess", "history")
+# In powers of ten: about the most by which healthy runs beat their record. A large fault moves many statistics at
+# once, from which trees do not learn that one alone is enough, so `excess` takes the largest on this common scale.
+USUAL_EXCESS = {
+    "loss": 0.1,
+    "total_norm": 0.5,
+    "grad_norm": 0.8,
+    "grad_max": 0.9,
+    "grad_peak": 0.3,
+    "grad_contrast": 0.45,
+    "output_max": 0.5,
+    "imbalance": 0.8,
+}
+
+
+def excesses(values: Mapping[str, float]) -> dict[str, float]:
+    return {name: values[f"{name}.over_record"] / usual for name, usual in USUAL_EXCESS.items()}
 
 
 @dataclass(frozen=True)
@@ -38,9 +57,6 @@ class Features:
     deviations: dict[str, Deviation]
     slopes: Series
 
-    def describe(self, statistic: str, index: int) -> str:
-        return STATISTICS[statistic].format(self.sizes[statistic].names[index])
-
 
 class FeatureHistory:
     """Compares a step with the recent steps that were accepted."""
@@ -50,14 +66,14 @@ class FeatureHistory:
         self._balance = Balance(window)
 
     def extract(self, sizes: Sizes, slopes: Series) -> Features:
-        with np.errstate(all="ignore"):
-            peak = sizes["grad_max"].values / sizes["grad_norm"].values
-        sizes = sizes | {"grad_peak": Series(sizes["grad_max"].names, np.where(np.isfinite(peak), peak, 0))}
+        sizes = sizes | _ratios(sizes["grad_max"], sizes["grad_norm"].values)
         deviations = {name: history.compare(sizes[name]) for name, history in self._histories.items()}
         sizes["imbalance"], deviations["imbalance"] = self._balance.compare(slopes)
-        values = [value for name in STATISTICS for value in _summarise(sizes[name], deviations[name])]
-        values.append(float(len(self._histories["total_norm"])))
-        return Features(dict(zip(FEATURE_NAMES, values, strict=True)), sizes, deviations, slopes)
+        summaries = [value for name in STATISTICS for value in _summarise(sizes[name], deviations[name])]
+        values = dict(zip(FEATURE_NAMES, summaries, strict=False))
+        values["excess"] = round(max(excesses(values).values()), _DECIMALS)
+        values["history"] = float(len(self._histories["total_norm"]))
+        return Features(values, sizes, deviations, slopes)
 
     def accept(self, step: int, features: Features) -> None:
         for name, history in self._histories.items():
@@ -79,21 +95,15 @@ class FeatureHistory:
         return {**self._histories, "slopes": self._balance}
 
 
+def _ratios(largest: Series, norms: np.ndarray) -> Sizes:
+    """A hard batch raises all gradients together, which leaves these as they are."""
+    with np.errstate(all="ignore"):
+        typical = np.sort(norms)[len(norms) // 2] if len(norms) else 1.0
+        ratios = {"grad_peak": largest.values / norms, "grad_contrast": largest.values / typical}
+    return {name: Series(largest.names, np.where(np.isfinite(ratio), ratio, 0)) for name, ratio in ratios.items()}
+
+
 def _summarise(series: Series, deviation: Deviation) -> list[float]:
-    z, over_median, over_record = (_known(values) for values in deviation)
-    summaries = [
-        z.max(),
-        z.min(),
-        statistics.median(z.tolist()),
-        np.count_nonzero(z > _OUTLIER_Z) / len(z),
-        over_median.max(),
-        over_record.max(),
-        not np.isfinite(series.values).all(),
-    ]
-    # Short in a file, and the same numbers there as in the live run.
-    return [round(float(value), 4) for value in summaries]
-
-
-def _known(values: np.ndarray) -> np.ndarray:
-    known = values[~np.isnan(values)]
-    return known if len(known) else np.zeros(1)
+    largest = [float(np.fmax.reduce(values, initial=np.nan)) for values in deviation]
+    known = [0.0 if math.isnan(value) else round(value, _DECIMALS) for value in largest]
+    return [*known, float(not np.isfinite(series.values).all())]

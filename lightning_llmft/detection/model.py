@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+from lightning_llmft.detection.features import FEATURE_VERSION, USUAL_EXCESS
 
 MODEL_VERSION = 1
 SHIPPED = Path(__file__).with_name("model.txt")
+# The largest weights and moments are the same with and without a fault in the pass.
+INPUTS = [*(f"{name}.{summary}" for name in USUAL_EXCESS for summary in ("z_max", "over_record")), "excess", "history"]
 _FORMAT = "lightning-llmft detector"
 _LARGEST_FILE = 50_000_000
 
@@ -89,8 +91,8 @@ def load_model(path: Path) -> Model:
     if header.pop("sha256", None) != _seal(header, trees):
         raise ConfigurationError(f"{path} is damaged: its content does not match its checksum.")
     model = Model(trees, header["clean_scores"], header["card"])
-    if unknown := [name for name in model.inputs if name not in FEATURE_NAMES]:
-        raise ConfigurationError(f"{path} needs the feature {unknown[0]}, which this release does not measure.")
+    if model.inputs != INPUTS:
+        raise ConfigurationError(f"{path} was trained on other features. Train it again with this release.")
     return model
 
 

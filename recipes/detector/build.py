@@ -45,19 +45,19 @@ RUNS = {
         "neox-2-bf16": Run(small("gpt_neox", 2, 64), "wiki", (4, 32), 1000, [20, 100, 500], BF16),
         "opt-3-adafactor": Run(small("opt", 3, 64, "adafactor", 1e-2), "python", (1, 64), 1500, [12, 50, 200, 700]),
         "distilgpt2": Run(tuned(DISTILGPT2), "wiki", (1, 128), 360, [12, 70, 190]),
-        "distilgpt2-padded": Run(tuned(DISTILGPT2), "instructions", (2, 64), 300, [25, 190]),
-        "distilgpt2-lora": Run(tuned(DISTILGPT2, 3e-4, 8), "python", (1, 128), 300, [20, 190]),
+        "distilgpt2-padded": Run(tuned(DISTILGPT2), "instructions", (2, 64), 240, [25, 120]),
+        "distilgpt2-lora": Run(tuned(DISTILGPT2, 3e-4, 8), "python", (1, 128), 240, [20, 140]),
     },
     "validation": {
         "phi-3": Run(small("phi", 3, 64), "plays", (4, 32), 2000, [12, 60, 250, 990]),
-        "gpt2": Run(tuned(GPT2), "plays", (1, 128), 360, [30, 240]),
+        "gpt2": Run(tuned(GPT2), "plays", (1, 128), 260, [30, 140]),
     },
     "test-small": {
         "llama-2": Run(small("llama", 2, 64), "answers", (4, 32), 3000, [12, 60, 250, 990]),
         "llama-4-bf16": Run(small("llama", 4, 64), "maths", (1, 384), 1500, [12, 100, 490], BF16),
     },
     "test-pretrained": {
-        "smollm2": Run(tuned(SMOLLM2), "maths", (1, 128), 800, [30, 250, 600, 1005]),
+        "smollm2": Run(tuned(SMOLLM2), "maths", (1, 128), 1100, [30, 400, 1005]),
     },
 }
 
