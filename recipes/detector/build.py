@@ -4,8 +4,12 @@ Runs the campaigns behind the shipped detector, trains it and evaluates it. Kill
 docs/model-card.md says which public texts DIR must hold.
 """
 
+import argparse
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from lightning_llmft import campaign
+from lightning_llmft.cli.main import main as llmft
 
 TEXTS = {
     "wiki": "wikitext2_valid.txt",
@@ -25,6 +29,7 @@ class Run(NamedTuple):
     trials: int
     phases: list[int]
     precision: str = "32-true"
+    device: str = "cpu"
 
 
 def small(family: str, layers: int, width: int, optimizer: str = "adamw", rate: float = 2e-3) -> dict[str, Any]:
@@ -60,6 +65,12 @@ RUNS = {
         "smollm2": Run(tuned(SMOLLM2), "maths", (1, 128), 1100, [30, 400, 1005]),
     },
 }
+GPU_RUNS = {
+    "test-gpu": {
+        "gpt2-12-gpu": Run(small("gpt2", 12, 768, rate=3e-4), "plays", (8, 512), 1000, [30, 490], BF16, "cuda"),
+        "llama-12-gpu": Run(small("llama", 12, 768, rate=3e-4), "answers", (8, 512), 1000, [30, 490], BF16, "cuda"),
+    },
+}
 
 
 def plan(run: Run, texts: Path) -> dict[str, Any]:
@@ -72,6 +83,7 @@ def plan(run: Run, texts: Path) -> dict[str, Any]:
         "model": {"class_path": "recipes.detector.workloads.Workload", "init_args": run.model},
         "data": {"class_path": "lightning_llmft.finetune.TextData", "init_args": data | {"held_out": 0}},
         "trainer": {"gradient_clip_val": 1.0},
+        "devices": run.device,
         "step_trials": run.trials,
         "faults": {
             "sites": ["activation", "activation_grad", "weight_grad"],
@@ -81,3 +93,34 @@ def plan(run: Run, texts: Path) -> dict[str, Any]:
             "precisions": run.precision,
         },
     }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--texts", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("runs/detector"), metavar="DIR")
+    parser.add_argument("--only", nargs="+", choices=[*RUNS, *GPU_RUNS], default=list(RUNS), help="parts to run")
+    parser.add_argument("--workers", type=int)
+    arguments = parser.parse_args()
+    if missing := sorted({name for name in TEXTS.values() if not (arguments.texts / name).is_file()}):
+        parser.error(f"{arguments.texts} lacks {', '.join(missing)}")
+
+    model = arguments.out / "model.txt"
+    for part, runs in (RUNS | GPU_RUNS).items():
+        if part not in arguments.only:
+            continue
+        folders = [str(arguments.out / name) for name in runs]
+        for run, folder in zip(runs.values(), folders, strict=True):
+            campaign.run(plan(run, arguments.texts), folder, workers=arguments.workers)
+        if part == "train":
+            model.unlink(missing_ok=True)
+            command = ["train", *folders, "--out", str(model)]
+        else:
+            command = ["evaluate", *folders, *(["--model", str(model)] if model.exists() else [])]
+        print(f"\n{part}: llmft detector {' '.join(command)}")
+        if status := llmft(["detector", *command]):
+            raise SystemExit(status)
+
+
+if __name__ == "__main__":
+    main()
