@@ -96,7 +96,7 @@ def _faults(module: CausalLM) -> list[Fault]:
     name, weight = norms[-1]
     return [
         Fault(step=_GRADIENT_STEP, site="activation_grad", module=name.removesuffix(".weight"), element=0, bits=30),
-        Fault(step=_WEIGHT_STEP, site="weight", parameter=name, element=0, count=len(weight) // 4, bits="sign"),
+        Fault(step=_WEIGHT_STEP, site="weight", parameter=name, element=0, count=len(weight) // 2, bits="sign"),
     ]
 
 

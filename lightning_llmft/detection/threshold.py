@@ -7,6 +7,8 @@ from typing import Any
 _RISE = 1.0
 # False alarms this close together have one cause, such as new data.
 _BURST_STEPS = 8
+# By then the history has taken the cause in, so alarms that go on are there to stay.
+_LONGEST_BURST = 32
 _SURGE_KEPT = 0.9
 # No rollback reaches further back than this many false alarms.
 _UNDOABLE = 256
@@ -23,6 +25,7 @@ class Threshold:
     def __init__(self, start: float, rate: float) -> None:
         self._start, self._rate = start, rate
         self._offset = self._surge = 0.0
+        self._burst_began = 0
         self._raised: deque[tuple[int, float]] = deque(maxlen=_UNDOABLE)
 
     @property
@@ -36,8 +39,9 @@ class Threshold:
             self._surge *= _SURGE_KEPT
             return
         # At a high rate, chance alone puts alarms close together.
-        in_burst = self._raised and step - self._raised[-1][0] <= min(_BURST_STEPS, 0.05 / self._rate)
-        lasting = 0.0 if in_burst else _RISE
+        if not self._raised or step - self._raised[-1][0] > min(_BURST_STEPS, 0.05 / self._rate):
+            self._burst_began = step
+        lasting = 0.0 if 0 < step - self._burst_began <= _LONGEST_BURST else _RISE
         self._offset += lasting
         self._surge += _RISE - lasting
         self._raised.append((step, lasting))
@@ -49,8 +53,8 @@ class Threshold:
             self._surge = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"offset": self._offset, "surge": self._surge, "raised": list(self._raised)}
+        return {"offset": self._offset, "surge": self._surge, "burst": self._burst_began, "raised": list(self._raised)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._offset, self._surge = state["offset"], state["surge"]
+        self._offset, self._surge, self._burst_began = state["offset"], state["surge"], state["burst"]
         self._raised = deque(map(tuple, state["raised"]), maxlen=_UNDOABLE)

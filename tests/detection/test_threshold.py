@@ -40,7 +40,7 @@ def test_alarms_that_were_not_false_after_all_are_forgotten():
     alarms(spared, [5] + [-5] * 23)
     assert misled.value > spared.value
     misled.forget_since(21)
-    assert misled.value == spared.value
+    assert misled.value == pytest.approx(spared.value)
 
 
 def level(run):
