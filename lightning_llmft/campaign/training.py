@@ -26,7 +26,7 @@ _PARAMETERS = {
     "seed": 0,
     "verbosity": -1,
 }
-_TREES = 150
+_TREES = 60
 _FOLDS = 4
 _RATES = (0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
 _FEWEST = 50

@@ -39,8 +39,8 @@ USUAL_EXCESS = {
     "grad_max": 0.9,
     "grad_peak": 0.3,
     "grad_contrast": 0.45,
-    "output_max": 0.5,
-    "imbalance": 0.8,
+    "output_max": 0.9,
+    "imbalance": 0.65,
 }
 
 
