@@ -16,7 +16,9 @@ from lightning_llmft.campaign.passes import Run, read_runs
 from lightning_llmft.detection.model import Model, load_model, shipped_model
 from lightning_llmft.detection.scoring import DEFAULT_RATE
 
-RATES = (0.0005, 0.001, 0.002, DEFAULT_RATE, 0.01, 0.02, 0.05)
+# By then every peer has warmed up too.
+WARM = 100
+RATES = (0.001, 0.002, DEFAULT_RATE, 0.01, 0.02, 0.05)
 
 
 def compare(name: str, runs: list[Run], model: Model, axes: Axes) -> None:
@@ -24,10 +26,11 @@ def compare(name: str, runs: list[Run], model: Model, axes: Axes) -> None:
     others = {
         peer: pooled(Evaluation(list(peers.decisions(run, rule))) for run in runs) for peer, rule in peers.PEERS.items()
     }
-    print(f"{name}\n{'':26}{'F1':>8}{'recall':>9}{'false alarms':>14}")
+    print(f"{name}\n{'':26}{'F1':>8}{'recall':>9}{'false alarms':>14}   and from step {WARM} on")
     rows = {f"ours, at a rate of {rate:g}": evaluation for rate, evaluation in ours.items()} | others
     for label, one in rows.items():
-        print(f"{label:26}{one.f1:8.2%}{one.recall.value:9.2%}{one.false_alarms.value:14.2%}")
+        parts = [part for part in (one, one.since(WARM)) if part.recall.total]
+        print(f"{label:26}", *(f"{p.f1:7.2%}{p.recall.value:9.2%}{p.false_alarms.value:14.2%}  " for p in parts))
 
     def point(one: Evaluation) -> tuple[float, float]:
         return one.false_alarms.value, one.recall.value

@@ -95,8 +95,8 @@ PEERS: dict[str, type[Rule]] = {
 
 
 def decisions(run: Run, kind: type[Rule]) -> Iterator[tuple[Pass, bool]]:
-    """Every rule also alarms on NaN and infinity. A fault meets a copy, and so leaves no trace."""
+    """Every rule also alarms on NaN and infinity, a scaler's overflows apart. A fault meets a copy."""
     rule = kind()
     for one in run.in_order():
         meets = rule if one.site is None else copy.deepcopy(rule)
-        yield one, not one.finite or meets.step(one.step, one.loss, one.grad_norm)
+        yield one, meets.step(one.step, one.loss, one.grad_norm) if one.finite else not one.overflow

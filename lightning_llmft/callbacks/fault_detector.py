@@ -81,4 +81,4 @@ class FaultDetector(LLMFTCallback):
         self._counts = Counter(state_dict["counts"])
         self._watch.load_state_dict(state_dict["watch"])
         if not self._scorer.load_state_dict(state_dict["scorer"]) and self.verbose:
-            say("the checkpoint's threshold belongs to another detector model, so it is calibrated afresh.")
+            say("the checkpoint's threshold is for another detector model or false-alarm rate, so it starts afresh.")

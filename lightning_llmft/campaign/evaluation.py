@@ -12,6 +12,7 @@ from lightning_llmft.campaign.passes import Pass, Run
 from lightning_llmft.core.text import printable
 from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.model import Model
+from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.reports.page import Share
 
@@ -22,12 +23,12 @@ _HARM_BANDS = (0.001, 0.01, 0.1, 1, math.inf)
 
 def decisions(run: Run, model: Model, rate: float) -> Iterator[tuple[Pass, bool]]:
     """What the callbacks would decide in that run, where each trial's fault is the run's only one."""
-    scorer = Scorer(model, rate)
+    scorer, watch = Scorer(model, rate), RiseWatch()
     for one in run.in_order():
         alarmed = not (one.finite or one.overflow) or scorer.suspect(one.features) is not None
         if one.site is None and one.finite:
             scorer.learn(one.step, one.features, alarmed=alarmed)
-        yield one, alarmed
+        yield one, (one.site is None and watch.observe(one.step, one.loss) is not None) or alarmed
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Evaluation:
             return one.site not in (None, "weight") and in_band and (one.finite or not only_finite)
 
         return self._alarmed(counts)
+
+    def since(self, step: int) -> "Evaluation":
+        return Evaluation([(one, alarmed) for one, alarmed in self.decided if one.step >= step])
 
     @property
     def recall(self) -> Share:

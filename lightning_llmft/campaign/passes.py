@@ -1,6 +1,7 @@
 """A campaign's clean steps and step trials, as material for training and evaluating a detector."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,7 @@ class Run:
 
     Attributes:
         fingerprint: The same for the same recipe, seed and precision.
-        left_out: Step trials that measured no harm: they crashed, timed out or had no clean gradient.
+        left_out: Step trials that have not run, crashed, timed out or had no clean gradient.
     """
 
     name: str
@@ -61,8 +62,9 @@ def _runs_in(folder: Folder) -> Iterator[Run]:
     rows = {row["id"]: row for row in folder.rows() if row["trial"] == "step"}.values()
     if not rows:
         raise ConfigurationError(f"{folder.path} has no step trials. Run a plan with `step_trials`.")
-    precisions = list(dict.fromkeys(precision for precision, _ in folder.trials().groups("step")))
-    for precision in precisions:
+    trials = folder.trials()
+    planned = Counter(trials.group_of(one)[0] for one in trials.ids("step"))
+    for precision in planned:
         try:
             own = [row for row in rows if row["precision"] == precision]
             faulty = [_pass(row) for row in own if row["outcome"] in ("harmless", "harmful")]
@@ -72,11 +74,11 @@ def _runs_in(folder: Folder) -> Iterator[Run]:
                 raise
             raise ConfigurationError(f"{folder.path} is damaged: a row is incomplete ({error!r}).") from None
         yield Run(
-            name=folder.path.name + (f" ({precision})" if len(precisions) > 1 else ""),
+            name=folder.path.name + (f" ({precision})" if len(planned) > 1 else ""),
             fingerprint=f"{folder.manifest.get('digest')}/{precision}",
             clean=clean,
             faulty=faulty,
-            left_out=len(own) - len(faulty),
+            left_out=planned[precision] - len(faulty),
         )
 
 

@@ -2,10 +2,14 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import counted, listed, printable
+
+if TYPE_CHECKING:  # the campaign package imports PyTorch, which --help should not wait for
+    from lightning_llmft.campaign.passes import Run
 
 
 def run(argv: list[str]) -> int:
@@ -35,7 +39,9 @@ def _train(campaigns: list[str], out: Path) -> None:
 
     if out.exists():
         raise ConfigurationError(f"{out} exists already. Give a new path, or delete it.")
-    model = train(read_runs(campaigns))
+    runs = read_runs(campaigns)
+    _say_what_is_left_out(runs)
+    model = train(runs)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_file(out, model.text().encode())
@@ -59,10 +65,14 @@ def _evaluate(campaigns: list[str], path: Path | None, rate: float | None) -> No
     runs, console = read_runs(campaigns), plain_console()
     for table in tables(evaluate(runs, model, rate or DEFAULT_RATE)):
         console.print(table)
-    if stored := sum(one.site == "weight" for run in runs for one in run.faulty):
-        console.print(f"Left out: {counted(stored, 'fault')} in stored weights, which are for checksums to find.")
-    if unmeasured := sum(run.left_out for run in runs):
-        console.print(f"Left out: {counted(unmeasured, 'trial')} that crashed, timed out or could measure no harm.")
+    _say_what_is_left_out(runs)
     trained_on = {run["fingerprint"] for run in model.card["runs"]}
     if seen := [run.name for run in runs if run.fingerprint in trained_on]:
         console.print(f"The model was trained on {printable(listed(seen))}, so these figures flatter it.")
+
+
+def _say_what_is_left_out(runs: list["Run"]) -> None:
+    if stored := sum(one.site == "weight" for run in runs for one in run.faulty):
+        print(f"Left out: {counted(stored, 'fault')} in stored weights, which are for checksums to find.")
+    if missing := sum(run.left_out for run in runs):
+        print(f"Left out: {counted(missing, 'trial')} that did not run, crashed, timed out or could measure no harm.")

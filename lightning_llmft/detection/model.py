@@ -49,9 +49,9 @@ class Model:
         return self._booster.predict(np.array([[features[name] for name in self.inputs]]), num_threads=1, **kind)
 
     def threshold_for(self, rate: float) -> float:
-        """Where a run starts. Below the rates that were measured, the odds grow as the rate shrinks."""
+        """Where a run starts. Never above what was measured, since the trees could then be unable to reach it."""
         rates, scores = np.array(self._clean_scores).T
-        return float(np.interp(-math.log(rate), -np.log(rates), scores)) + max(0.0, math.log(rates[-1] / rate))
+        return float(np.interp(-math.log(rate), -np.log(rates), scores))
 
     def text(self) -> str:
         header = {

@@ -17,6 +17,8 @@ from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.pending import scalars
 from lightning_llmft.core.state import Slot, plain_name, version_of
 
+# A type's lowest value masks a position, as minus infinity does. No flip leads exactly there.
+_MASKS = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 # BLAS counts elements in 32 bits.
 _LONGEST_DOT = 2**30
 
@@ -202,7 +204,8 @@ class Probes:
         losses, scale, norm, gradient, dot, output = ([next(numbers) for _ in part] for part in parts)
 
         layers: dict[str, float] = {}
-        for (name, _), value in zip(self._outputs, _largest(output).tolist(), strict=True):
+        for (name, _), size in zip(self._outputs, _largest(output).tolist(), strict=True):
+            value = math.inf if size in _MASKS else size
             layers[name] = value if math.isnan(value) else max(layers.get(name, 0.0), value)
         names, largest = tuple(dense), _largest(gradient)
         with np.errstate(all="ignore"):

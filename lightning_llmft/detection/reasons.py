@@ -14,10 +14,11 @@ _NAMED_FEATURES = 3
 
 def explained(step: int, features: Features, suspicion: Suspicion, model: Model) -> Alarm:
     contributions = model.contributions(features.values) if is_scored(features.values) else {}
-    ranked = sorted(contributions, key=contributions.__getitem__, reverse=True)
+    ranked = sorted(contributions.keys() - {"history"}, key=lambda name: (-contributions[name], name))
     drivers = {name: round(contributions[name], 2) for name in ranked[:_NAMED_FEATURES] if contributions[name] > 0}
     # The trees cannot tell large from absurd, so a severe value is named whatever they made of it.
-    statistic = suspicion.severe or _leading(features, contributions)
+    statistics = (_statistic_of(name, features) for name in ranked)
+    statistic = suspicion.severe or next(name for name in statistics if features.sizes[name].names)
     index = _culprit(features.deviations[statistic])
     ratio = 10 ** min(float(np.nan_to_num(features.deviations[statistic].over_median[index])), 300)
     source = features.sizes[statistic].names[index]
@@ -34,12 +35,11 @@ def explained(step: int, features: Features, suspicion: Suspicion, model: Model)
     )
 
 
-def _leading(features: Features, contributions: dict[str, float]) -> str:
-    """The statistic whose features add up to the most. ``excess`` counts for the one that it came from."""
+def _statistic_of(feature: str, features: Features) -> str:
+    if feature != "excess":
+        return feature.partition(".")[0]
     excess = excesses(features.values)
-    totals = {name: contributions[f"{name}.z_max"] + contributions[f"{name}.over_record"] for name in excess}
-    totals[max(excess, key=excess.__getitem__)] += contributions["excess"]
-    return max((name for name in totals if len(features.sizes[name].names)), key=totals.__getitem__)
+    return max((name for name in excess if features.sizes[name].names), key=excess.__getitem__)
 
 
 def _culprit(deviation: Deviation) -> int:

@@ -46,6 +46,7 @@ def _severe_statistic(features: Mapping[str, float]) -> str | None:
 class Scorer:
     def __init__(self, model: Model, rate: float) -> None:
         self.model = model
+        self._setting = [model.name, rate]
         self.threshold = Threshold(model.threshold_for(rate), rate)
 
     def suspect(self, features: Mapping[str, float]) -> Suspicion | None:
@@ -61,10 +62,10 @@ class Scorer:
             self.threshold.observe(step, alarmed=alarmed)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.name, "threshold": self.threshold.state_dict()}
+        return {"setting": self._setting, "threshold": self.threshold.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Returns whether it applied. Another model's scores have another scale."""
-        if same := state["model"] == self.model.name:
+        """Returns whether it applied. Another model or rate needs another threshold."""
+        if same := state["setting"] == self._setting:
             self.threshold.load_state_dict(state["threshold"])
         return same

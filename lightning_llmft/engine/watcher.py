@@ -11,6 +11,8 @@ from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm
 
 # This many alarms in a row are a new normal, such as other data, and enter the history.
 _NEW_REGIME = 4
+# Without a replay, only alarms this close to the threshold may raise it, or a failing chip would hide itself.
+_PRESUMED_FALSE = 4.0
 # A tensor that changes in this many steps in a row is no longer reported.
 _REPEATED_CHANGES = 3
 
@@ -41,7 +43,7 @@ class Watcher:
         self._alarms_in_a_row = self._alarms_in_a_row + 1 if alarm else 0
         if alarm:
             self._report(alarm)
-        if not (jump or attempt.changed):  # faults are rare, so a mild alarm without a replay counts as false
+        if not (jump or attempt.changed or (alarm and alarm.score > _PRESUMED_FALSE)):
             self.monitor.calibrate(step, features, attempt.reading, alarm)
         if not alarm or self._alarms_in_a_row >= _NEW_REGIME:
             self.monitor.accept(step, features, attempt.reading)

@@ -66,7 +66,7 @@ RUNS = {
     },
 }
 GPU_RUNS = {
-    "test-gpu": {
+    "gpu": {
         "gpt2-12-gpu": Run(small("gpt2", 12, 768, rate=3e-4), "plays", (8, 512), 1000, [30, 490], BF16, "cuda"),
         "llama-12-gpu": Run(small("llama", 12, 768, rate=3e-4), "answers", (8, 512), 1000, [30, 490], BF16, "cuda"),
     },

@@ -68,3 +68,13 @@ def test_a_stop_saves_no_corrupt_state(tmp_path):
 def test_wrong_arguments_are_named(callbacks, message):
     with pytest.raises(ConfigurationError, match=message):
         fit(callbacks(), steps=1)
+
+
+def test_an_occasional_mask_is_no_alarm():
+    def mask(module, inputs, logits):
+        lowest = torch.finfo(logits.dtype).min
+        return torch.cat([logits, torch.full_like(logits[..., :1], lowest)], -1) if model.global_step == 20 else logits
+
+    model = TinyLM()
+    model.head.register_forward_hook(mask)
+    assert fit([FaultDetector(stop_on_alarm=True)], lambda: model).alarms == []

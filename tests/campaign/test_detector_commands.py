@@ -33,7 +33,7 @@ def test_the_evaluation_raises_the_alarms_of_the_live_callbacks(finished, make_l
 
     def live(*callbacks, rate):
         lab.fit(lab.module(), "32-true", [*callbacks, detector := FaultDetector(false_alarm_rate=rate), DualRecovery()])
-        return [alarm.step for alarm in detector.alarms if alarm.kind in ("statistics", "non_finite")]
+        return [alarm.step for alarm in detector.alarms]
 
     offline = [one.step for one, alarmed in decisions(run, shipped_model(), 0.1) if alarmed and one.site is None]
     assert len(offline) > 3

@@ -80,6 +80,7 @@ def test_an_alarm_names_its_features_and_its_tensor():
     assert (alarm.step, alarm.severe) == (24, False)
     assert "blocks.1" in alarm.reason
     contributions = shipped_model().contributions(extractor.features)
+    del contributions["history"]
     assert list(alarm.drivers) == sorted(contributions, key=contributions.get, reverse=True)[:3]
     assert all(name in FEATURE_NAMES and name in alarm.reason for name in alarm.drivers)
     assert [row["drivers"] for row in events() if row["event"] == "alarm"][-1] == alarm.drivers

@@ -48,8 +48,7 @@ def level(run):
 
 
 def test_confirmed_faults_never_raise_it():
-    faults = [Fault(step=step, site="activation", module="norm", bits="sign", count=200) for step in range(20, 30)]
-    run, clean = fit([FaultInjector(faults), DualRecovery()], steps=32), fit([DualRecovery()], steps=32)
+    run, clean = fit([sign_flips(range(20, 30)), DualRecovery()], steps=32), fit([DualRecovery()], steps=32)
     assert run.faults == [(step, "transient", "replay") for step in range(20, 30)]
     assert not any(alarm.severe for alarm in run.alarms)
     assert level(run) <= level(clean) + 10 * 0.005  # ten clean steps fewer have lowered it
@@ -107,3 +106,16 @@ def test_a_resumed_run_keeps_its_threshold():
     first.trainer.save_checkpoint("last.ckpt")
     resumed = fit([FaultDetector(false_alarm_rate=0.2)], steps=40, ckpt_path="last.ckpt")
     assert level(resumed) == level(first) != FaultDetector(false_alarm_rate=0.2)._scorer.threshold.value
+
+
+def sign_flips(steps):
+    return FaultInjector([Fault(step=step, site="activation", module="norm", bits="sign", count=200) for step in steps])
+
+
+def test_without_a_replay_a_failing_chip_does_not_hide_itself():
+    steps = range(25, 100, 5)
+    assert set(steps) <= {alarm.step for alarm in fit([sign_flips(steps), FaultDetector()], steps=100).alarms}
+
+
+def test_a_tiny_rate_does_not_switch_the_model_off():
+    assert [alarm.step for alarm in fit([sign_flips([24]), FaultDetector(false_alarm_rate=1e-9)]).alarms] == [24]
