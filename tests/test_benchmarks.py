@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import false_alarms, overhead, step_trials
+from benchmarks import false_alarms, overhead, scoring, step_trials
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
@@ -21,3 +21,8 @@ def test_false_alarms(capsys):
 def test_step_trials(capsys):
     step_trials.main([str(Path(__file__).parents[1] / "recipes/campaigns/smoke.yaml"), "--trials", "10"])
     assert re.search(r"step trial: median ratio \d", capsys.readouterr().out)
+
+
+def test_scoring(capsys):
+    scoring.main(["--steps", "3"])
+    assert re.search(r"score: median \d", capsys.readouterr().out)
