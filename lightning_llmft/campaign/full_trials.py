@@ -19,6 +19,10 @@ from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.core.state import TrainingState
 
 
+class FailedBeforeFault(Exception):
+    """Its cause is no result of the trial, and so stops the campaign."""
+
+
 def digest(trainer: Trainer) -> str:
     """Of the weights, buffers, optimizer tensors and loss scaler."""
     slots = TrainingState(trainer.lightning_module, lambda: trainer.optimizers).slots()
@@ -116,6 +120,10 @@ def full_trial(lab: Lab, trial: Trial, fork: Fork | None, band: Band, *, protect
         lab.fit(module, trial.precision, [injector, *protection, follower], fork)
     except UnrecoverableFault:
         outcome = "stopped"
+    except Exception as error:
+        if follower.step < trial.step:  # such as a lack of memory, which the next attempt may not meet
+            raise FailedBeforeFault from error
+        raise
     else:
         if identical := bool(course.losses) and follower.matches(twin, len(course.losses)):
             outcome, course.held_out = "masked", twin.held_out

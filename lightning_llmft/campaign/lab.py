@@ -1,5 +1,6 @@
 """The plan's recipe inside a worker: builds it, and trains it from the start or from a fork."""
 
+import gc
 import math
 import os
 import tempfile
@@ -89,6 +90,7 @@ class Lab:
     def module(self) -> LightningModule:
         """A new one for every run, so that no trial can leave anything to the next."""
         plan = self.plan
+        gc.collect()  # a Trainer and its module refer to each other, so the last run's state may still be there
         seed_generators(f"{plan.seed}/model")
         model = build(plan.model)
         if isinstance(model, LightningModule):

@@ -157,7 +157,7 @@ class Pool:
                 raise LLMFTError(f"The recipe stopped its own fit before the step of {process.units[0]}.")
             process.units = None
             return
-        if not process.current:
+        if not process.current or message.get("before_fault"):
             if message["is_configuration"]:
                 raise ConfigurationError(message["error"])
             place = f" (at {message['place']})" if message["place"] else ""

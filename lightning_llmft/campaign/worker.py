@@ -1,6 +1,7 @@
 """A process that runs jobs. A job is a list of units, each named by a string and ending in one result."""
 
 import functools
+import gc
 import logging
 import os
 import sys
@@ -17,7 +18,7 @@ import torch
 
 from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.folder import Folder, clean_unit
-from lightning_llmft.campaign.full_trials import full_trial, reference
+from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
 from lightning_llmft.campaign.imports import check_imports
 from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.messages import receive, send
@@ -41,7 +42,11 @@ class Worker:
         check_imports(self._plan, problems := Problems("The plan"))
         if problems.found:
             raise refusal(problems.found)
-        return Lab(self._plan, self._device, self._folder.scratch)
+        lab = Lab(self._plan, self._device, self._folder.scratch)
+        # What is left stays for good, and collections between runs need not walk it.
+        gc.collect()
+        gc.freeze()
+        return lab
 
     @functools.cached_property
     def _trials(self) -> Trials:
@@ -119,6 +124,9 @@ def main() -> None:
         units = receive(connection)["units"]
         try:
             worker.run(units)
+        except FailedBeforeFault as error:
+            traceback.print_exc()
+            send(connection, _describe(error.__cause__ or error) | {"before_fault": True})
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             send(connection, _describe(error))

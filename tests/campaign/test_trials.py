@@ -1,5 +1,6 @@
 """Trials in this process, on real fits."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from lightning_llmft import ConfigurationError, FaultDetector, FaultInjector, FeatureExtractor
 from lightning_llmft.campaign.clean_run import clean_run
-from lightning_llmft.campaign.full_trials import full_trial, reference
+from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
 from lightning_llmft.campaign.lab import Fork
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.step_trials import step_trials
@@ -200,3 +201,20 @@ def test_a_wrong_checkpoint_is_refused(make_lab, content, message):
     torch.save(content(), "start.pt")
     with pytest.raises(ConfigurationError, match=message):
         survey(make_lab(plan(checkpoint="start.pt")))
+
+
+def test_a_run_is_freed_before_the_next_begins(make_lab):
+    lab = make_lab(plan())
+    lab.fit(module := lab.module(), "32-true", lab.protection(L.Callback()))
+    weight = weakref.ref(module.head.weight)
+    del module
+    lab.module()
+    assert weight() is None
+
+
+def test_an_error_before_the_fault_is_not_the_trials(make_lab):
+    lab = make_lab(plan(protection={"max_host_gb": 1e-9}))
+    twin = Course(**reference(lab, "32-true", 16, 0, None))
+    with pytest.raises(FailedBeforeFault) as error:
+        full_trial(lab, trial(site="weight"), None, Band(twin, [twin], higher_is_better=False), protected=True)
+    assert "host memory" in str(error.value.__cause__)
