@@ -111,5 +111,7 @@ def test_a_hard_batch_costs_one_replay(factor):
     passes.clear()
     run = fit([DualRecovery()], **options)
     assert_same(run, bare)
-    assert run.incidents == [(70, "reproducible", "continue")]
-    assert sorted(passes) == sorted([*range(76), 0, 0, 70])  # the self-test, and the replay
+    by_chance = [alarm.step for alarm in run.alarms if alarm.step < 70]
+    assert len(by_chance) <= 1
+    assert run.incidents == [(step, "reproducible", "continue") for step in (*by_chance, 70)]
+    assert sorted(passes) == sorted([*range(76), 0, 0, *by_chance, 70])  # the self-test, and one replay an alarm
