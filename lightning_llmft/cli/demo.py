@@ -71,7 +71,7 @@ def _demonstrate(model: str, out: Path) -> None:
     console.print(f"Step {_WEIGHT_STEP}: the sign bits of {faults[1].count} elements of {faults[1].parameter} flip.")
     faulty = _fine_tune(model, data, folder / "faulty", [FaultInjector(faults)])
     console.print("\n3/3 The same faults, with FaultDetector() and DualRecovery()", style="bold")
-    recovery = DualRecovery(snapshot_every=10)
+    recovery = DualRecovery(snapshot_every=8)
     protected = _fine_tune(model, data, folder / "protected", [FaultInjector(faults), FaultDetector(), recovery])
 
     results = {"clean": clean, "faults": faulty, "faults + protection": protected}
