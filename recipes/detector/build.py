@@ -37,13 +37,13 @@ def small(family: str, layers: int, width: int, optimizer: str = "adamw", rate: 
 
 
 def tuned(name: str, rate: float = 5e-5, lora_rank: int = 0) -> dict[str, Any]:
-    return {"model": name, "learning_rate": rate, "lora_rank": lora_rank}
+    return {"model": name, "optimizer": "fused_adamw", "learning_rate": rate, "lora_rank": lora_rank}
 
 
 # No family and no text of a test run occurs in the other two parts.
 RUNS = {
     "train": {
-        "gpt2-2": Run(small("gpt2", 2, 64), "python", (4, 32), 1500, [12, 25, 100, 400, 800]),
+        "gpt2-2": Run(small("gpt2", 2, 64, "fused_adamw"), "python", (4, 32), 1500, [12, 25, 100, 400, 800]),
         "gpt2-4-sgd": Run(small("gpt2", 4, 64, "sgd", 0.1), "wiki", (8, 64), 800, [12, 60, 300]),
         "gpt2-2-bf16": Run(small("gpt2", 2, 64), "instructions", (2, 128), 800, [14, 80, 300], BF16),
         "neox-3": Run(small("gpt_neox", 3, 96), "instructions", (2, 128), 1000, [12, 40, 150, 400]),

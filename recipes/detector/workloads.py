@@ -33,7 +33,6 @@ class Workload(CausalLM):
     ) -> None:
         super().__init__("tiny" if layers else model, learning_rate=learning_rate, lora_rank=lora_rank)
         self._optimizer, self._learning_rate = optimizer, learning_rate
-        self._is_large = not layers  # a fused update then saves much of the step
         if layers:
             config = AutoConfig.for_model(
                 model,
@@ -52,7 +51,8 @@ class Workload(CausalLM):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trained, rate = [weight for weight in self.parameters() if weight.requires_grad], self._learning_rate
         optimizer = {
-            "adamw": lambda: torch.optim.AdamW(trained, rate, fused=self._is_large or None),
+            "adamw": lambda: torch.optim.AdamW(trained, rate),
+            "fused_adamw": lambda: torch.optim.AdamW(trained, rate, fused=True),
             "adafactor": lambda: torch.optim.Adafactor(trained, rate),
             "sgd": lambda: torch.optim.SGD(trained, rate, momentum=0.9),
         }[self._optimizer]()
