@@ -17,7 +17,7 @@ from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.pending import scalars
 from lightning_llmft.core.state import Slot, plain_name, version_of
 
-# A type's lowest value masks a position, as minus infinity does. No flip leads exactly there.
+# A type's lowest value masks a position, as minus infinity does. A flip hardly ever leads exactly there.
 _MASKS = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 # BLAS counts elements in 32 bits.
 _LONGEST_DOT = 2**30
