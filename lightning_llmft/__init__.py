@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_llmft.core.errors import (
     ConfigurationError,
+    DamagedCheckpoint,
     LLMFTError,
     LLMFTWarning,
     UnrecoverableFault,
@@ -13,28 +14,35 @@ from lightning_llmft.core.errors import (
 from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
 
 if TYPE_CHECKING:
+    from lightning_llmft.callbacks.attach import attach
     from lightning_llmft.callbacks.dual_recovery import DualRecovery
     from lightning_llmft.callbacks.fault_detector import FaultDetector
     from lightning_llmft.callbacks.fault_injector import FaultInjector
     from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+    from lightning_llmft.callbacks.guard import Guard
     from lightning_llmft.faults.fault import Fault, Flip
+    from lightning_llmft.recovery.checkpoints import latest_checkpoint
 
 __all__ = [
     "Action",
     "Alarm",
     "ConfigurationError",
+    "DamagedCheckpoint",
     "DualRecovery",
     "Fault",
     "FaultDetector",
     "FaultInjector",
     "FeatureExtractor",
     "Flip",
+    "Guard",
     "Incident",
     "LLMFTError",
     "LLMFTWarning",
     "UnrecoverableFault",
     "UnsupportedSetup",
     "Verdict",
+    "attach",
+    "latest_checkpoint",
 ]
 
 # These import torch and Lightning, which takes seconds that `llmft --help` should not have to wait.
@@ -45,6 +53,9 @@ _HOMES = {
     "FaultInjector": "callbacks.fault_injector",
     "FeatureExtractor": "callbacks.feature_extractor",
     "Flip": "faults.fault",
+    "Guard": "callbacks.guard",
+    "attach": "callbacks.attach",
+    "latest_checkpoint": "recovery.checkpoints",
 }
 
 if not TYPE_CHECKING:

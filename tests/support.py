@@ -9,6 +9,7 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 import torch
+import torch.distributed as dist
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -124,8 +125,12 @@ class Run:
 
     def state(self):
         trainer = self.trainer
+        for module in self.model.modules():
+            if hasattr(module, "reshard"):  # validation leaves FSDP2's weights gathered
+                module.reshard()
         return {
-            "model": self.model.state_dict(),
+            # Not state_dict(), for which FSDP would gather.
+            "model": dict([*self.model.named_parameters(), *self.model.named_buffers()]),
             "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
             "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             "scaler": trainer.precision_plugin.state_dict(),
@@ -139,6 +144,8 @@ def make_trainer(callbacks=(), steps=25, **options):
         # Lightning itself would fall back to bf16 on a CPU.
         scaler = torch.amp.GradScaler("cpu", init_scale=options.pop("init_scale", 2.0**12), growth_interval=5)
         options["plugins"] = [MixedPrecision(options.pop("precision"), "cpu", scaler)]
+    if callable(options.get("strategy")):  # a strategy serves one Trainer
+        options["strategy"] = options["strategy"]()
     defaults = {
         "accelerator": "cpu",
         "devices": 1,
@@ -165,7 +172,7 @@ def fit(callbacks=(), make_model=TinyLM, data=loader, validation=None, ckpt_path
 def bits(value):
     """``value`` with every tensor and float as its bits, so that NaN equals NaN and 0.0 differs from -0.0."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense().flatten()
+        dense = getattr(value, "_local_tensor", value).detach().cpu().to_dense().flatten()
         return value.dtype, value.shape, dense.clone().view(torch.uint8).numpy().tobytes()
     if isinstance(value, dict):
         return {key: bits(inner) for key, inner in value.items()}
@@ -174,15 +181,27 @@ def bits(value):
     return value.hex() if isinstance(value, float) else value
 
 
+def from_all_ranks(value):
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_any_rank(holds):
+    return any(from_all_ranks(holds))
+
+
 def same_weights(one, other):
     return bits(one.model.state_dict()) == bits(other.model.state_dict())
 
 
 def assert_same(run, bare, logs=True):
     mine, theirs = bits(run.state()), bits(bare.state())
-    assert [part for part in theirs if mine[part] != theirs[part]] == []
+    differing = [part for part in theirs if mine[part] != theirs[part]]
+    assert not differing, differing
     if logs:
-        assert bits(run.logged) == bits(bare.logged)
+        assert bits(run.logged) == bits(bare.logged), (run.logged, bare.logged)
 
 
 def recover(hardware, recovery=None, others=lambda: [], logs=True, **options):
@@ -198,7 +217,7 @@ def recover(hardware, recovery=None, others=lambda: [], logs=True, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*never struck")  # faults that wait for a replay
         unprotected = fit([broken(), *others()], **options).state()
-    assert any(bits(unprotected[part]) != bits(clean.state()[part]) for part in ("model", "optimizers"))
+    assert on_any_rank(any(bits(unprotected[part]) != bits(clean.state()[part]) for part in ("model", "optimizers")))
     run = fit([broken(), FaultDetector(), recovery or DualRecovery(), *others()], **options)
     assert_same(run, clean, logs)
     return run

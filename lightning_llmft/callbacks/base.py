@@ -1,31 +1,36 @@
 """What the four callbacks share."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.loops.lightning_support import require_one_device
+from lightning_llmft.loops.lightning_host import require_known_strategy
+from lightning_llmft.loops.standalone import StandaloneCallback
 
 C = TypeVar("C", bound=Callback)
 
 
 def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return only_one(trainer.callbacks, kind)  # type: ignore[attr-defined]
+
+
+def only_one(callbacks: Iterable[object], kind: type[C]) -> C | None:
     found = [callback for callback in callbacks if isinstance(callback, kind)]
     if len(found) > 1:
-        raise ConfigurationError(f"A Trainer takes one {kind.__name__}, got {len(found)}.")
+        raise ConfigurationError(f"A run takes one {kind.__name__}, got {len(found)}.")
     return found[0] if found else None
 
 
-class LLMFTCallback(Callback):
-    """Versions the checkpoint state, and tells a new run from a resumed one."""
+class LLMFTCallback(Callback, StandaloneCallback):
+    """Versions the checkpoint state, and tells a new run from a resumed one. It serves both of Lightning's packages."""
 
     _STATE_VERSION: ClassVar[int] = 1
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            require_one_device(trainer)
+            require_known_strategy(trainer)
             # A checkpoint, if there is one, is loaded after this.
             if trainer.global_step == 0:
                 self._reset()

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
@@ -30,8 +30,10 @@ class DualRecovery(LLMFTCallback):
             names of the module's attributes.
         observers: Callbacks that only look, as instances, classes or class names. They do not see
             re-executed steps.
-        on_incident: Called with each ``Incident``.
+        on_incident: Called with each ``Incident``, on rank 0.
         on_unrecoverable: ``"raise"`` stops with ``UnrecoverableFault``; ``"warn"`` goes on with detection alone.
+        max_strikes: Faults that one device may have, over all restarts, before the next counts as ``persistent``.
+        strike_log: The file that counts them. By default ``llmft-strikes.jsonl`` in ``trainer.default_root_dir``.
 
     Attributes:
         incidents: Every incident so far.
@@ -50,6 +52,8 @@ class DualRecovery(LLMFTCallback):
         observers: Sequence[Any] = (),
         on_incident: Callable[[Incident], object] | None = None,
         on_unrecoverable: str = "raise",
+        max_strikes: int | None = None,
+        strike_log: str | Path | None = None,
     ) -> None:
         with Problems("DualRecovery") as problems:
             problems.integer("audit_every", audit_every, 1, optional=True)
@@ -58,7 +62,13 @@ class DualRecovery(LLMFTCallback):
             problems.positive("max_host_gb", max_host_gb, optional=True)
             problems.integer("max_skips", max_skips, 0, maximum=99)
             problems.list_of("track", track, object, "objects or attribute names")
-            problems.list_of("observers", observers, (str, type, Callback), "callbacks, classes or class names")
+            problems.require(
+                isinstance(observers, list | tuple)
+                and all(isinstance(one, str | type) or hasattr(one, "on_train_end") for one in observers),
+                f"`observers` must be a list of callbacks, classes or class names, got {observers!r}",
+            )
+            problems.integer("max_strikes", max_strikes, 0, optional=True)
+            problems.path("strike_log", strike_log)
             problems.require(
                 on_incident is None or callable(on_incident),
                 f"`on_incident` must be a function, got {on_incident!r}",
@@ -73,6 +83,8 @@ class DualRecovery(LLMFTCallback):
         self.observers = list(observers)
         self.on_incident = on_incident
         self.on_unrecoverable = on_unrecoverable
+        self.max_strikes = max_strikes
+        self.strike_log = None if strike_log is None else Path(strike_log)
         self._loop: Any = None
         self._reset()
 

@@ -16,6 +16,7 @@ from lightning_llmft.core.records import Alarm
 from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
+from lightning_llmft.loops.lightning_restarts import verify_on_load
 
 
 class FaultDetector(LLMFTCallback):
@@ -25,7 +26,7 @@ class FaultDetector(LLMFTCallback):
     ``llmft/alarms``, ``llmft/severe_alarms``, ``llmft/edits``, ``llmft/scaler_overflows`` and ``llmft/seconds``.
 
     Args:
-        false_alarm_rate: The share of clean steps that may raise an alarm. The threshold adapts to the run.
+        false_alarm_rate: The share of clean steps that may raise an alarm, on any rank. The threshold adapts.
         model: A file from ``llmft detector train``, in place of the shipped model.
         stop_on_alarm: Raise ``UnrecoverableFault`` on a severe alarm. Not together with ``DualRecovery``.
         self_updating: Patterns of parameters and buffers that the recipe changes during a step.
@@ -66,6 +67,14 @@ class FaultDetector(LLMFTCallback):
         self._counts: Counter[str] = Counter()
         self._watch = RiseWatch()
         self._scorer = Scorer(self._model, self.false_alarm_rate)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        verify_on_load(trainer, self._note_unverified if trainer.is_global_zero else lambda _: None)
+
+    def _note_unverified(self, path: object) -> None:
+        if self.verbose:
+            say(f"{path} has no checksums that can be read here, so it is loaded unverified.")
 
     def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._bring(FeatureExtractor, trainer, pl_module, stage)

@@ -1,23 +1,31 @@
 """The callback that plays faulty hardware."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
 
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.core.parallel import Parallelism
+from lightning_llmft.core.team import Team
 from lightning_llmft.core.text import counted, listed
 from lightning_llmft.faults.fault import Fault, Flip
 from lightning_llmft.faults.injection import Injection
-from lightning_llmft.loops.lightning import on_teardown
 from lightning_llmft.loops.lightning_faults import follow_passes
+from lightning_llmft.loops.lightning_host import LightningHost, on_teardown, parallelism_of, team_of
+from lightning_llmft.loops.run_state import training_state
+
+# What a stored fault that lacks these fields means.
+_LATER_FIELDS = {"rank": None, "stage": "before_reduce"}
 
 
 class FaultInjector(LLMFTCallback):
@@ -28,7 +36,8 @@ class FaultInjector(LLMFTCallback):
         seed: For everything that the faults leave open.
 
     Attributes:
-        flips: Every element that changed, with the old and the new value. They also go to the event log.
+        flips: Every element that changed, with the old and the new value. They also go to the event log. Other
+            ranks' flips join them at each checkpoint and at the end.
     """
 
     def __init__(self, faults: Sequence[Fault], *, seed: int = 0) -> None:
@@ -39,33 +48,63 @@ class FaultInjector(LLMFTCallback):
         self.faults = list(faults)
         self.seed = seed
         self._injection: Injection | None = None
+        self._log: EventLog | None = None
         self._reset()
 
     def _reset(self) -> None:
         self.flips: list[Flip] = []
+        self._unshared: list[Flip] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not on_train_start: the sanity check comes first, and would compile the model without the hooks.
-        log = _event_log(trainer)
-
+        detector = find_callback(trainer, FaultDetector)
         exits = ExitStack()
         on_teardown(trainer, exits.close)
-        exits.enter_context(self._installed(trainer, lambda flips: log.write_all("flip", map(vars, flips))))
+        exits.enter_context(
+            self._installed(trainer, EventLog(LightningHost(trainer), detector.event_log if detector else None))
+        )
 
     @contextmanager
-    def _installed(self, trainer: Trainer, report: Callable[[list[Flip]], None]) -> Iterator[None]:
+    def _installed(self, trainer: Trainer, log: EventLog | None) -> Iterator[None]:
+        with ExitStack() as exits:
+            module, parallelism = trainer.lightning_module, parallelism_of(trainer)
+            optimizers = training_state(module, lambda: trainer.optimizers, parallelism).optimizers
+            injection = self._install(module, optimizers, parallelism, team_of(trainer), log, exits)
+            exits.callback(follow_passes(trainer, injection))
+            yield
+
+    def _install(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        parallelism: Parallelism,
+        team: Team,
+        log: EventLog | None,
+        exits: ExitStack,
+    ) -> Injection:
         def record(flips: list[Flip]) -> None:
             self.flips += flips
-            report(flips)
+            self._unshared += flips
+            if log:
+                log.write_all("flip", map(vars, flips))
 
-        module = trainer.lightning_module
-        self._injection = Injection(self.faults, self.seed, module, trainer.optimizers, self.flips, record)
-        with ExitStack() as exits:
-            exits.callback(setattr, self, "_injection", None)
-            exits.callback(self._injection.remove)
-            exits.callback(follow_passes(trainer, self._injection))
-            self._injection.install()
-            yield
+        injection = Injection(self.faults, self.seed, model, optimizers, parallelism, team, self.flips, record)
+        self._injection, self._log = injection, log
+        exits.callback(vars(self).update, _injection=None, _log=None)
+        exits.callback(injection.remove)
+        injection.install()
+        return injection
+
+    def _share_flips(self, team: Team) -> None:
+        """Rank 0 writes the checkpoint, and a fault that struck elsewhere must stay spent."""
+        parts, self._unshared = team.gather(self._unshared), []
+        if others := [flip for rank, flips in enumerate(parts) if rank != team.rank for flip in flips]:
+            self.flips = sorted(self.flips + others, key=lambda flip: (flip.step, flip.rank))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._injection and trainer.world_size > 1:
+            self._share_flips(team_of(trainer))
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._injection:
@@ -76,15 +115,20 @@ class FaultInjector(LLMFTCallback):
             self._injection.disarm()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        struck = {flip.fault for flip in self.flips}
-        missed = [str(fault) for index, fault in enumerate(self.faults) if index not in struck]
-        if missed:
-            _event_log(trainer).write("never_struck", faults=missed)
+        self._share_flips(team_of(trainer))
+        self._warn_of_missed(trainer.global_step)
+
+    def _warn_of_missed(self, steps: int) -> None:
+        struck = self._injection.struck if self._injection else range(len(self.faults))
+        if missed := [str(fault) for index, fault in enumerate(self.faults) if index not in struck]:
+            if self._log:
+                self._log.write_all("never_struck", [{"faults": missed}])
             warnings.warn(
                 f"{counted(len(missed), 'fault')} never struck: {listed(missed, 10)}. The run had "
-                f"{counted(trainer.global_step, 'step')}. A fault also misses if its module does not run or its "
+                f"{counted(steps, 'step')}. A fault also misses if its module does not run or its "
                 "tensor does not exist at that moment: frozen weights have no gradient, and an optimizer has no "
-                "state before its first update. A stuck bit that has its value already changes nothing.",
+                "state before its first update. A stuck bit that has its value already changes nothing, "
+                "and a rank may hold no part of a sharded tensor.",
                 LLMFTWarning,
                 stacklevel=2,
             )
@@ -99,7 +143,7 @@ class FaultInjector(LLMFTCallback):
         unclaimed = dict(enumerate(self.faults))
         positions = {}
         for old, fields in enumerate(state_dict["faults"]):
-            new = next((index for index, fault in unclaimed.items() if _stored(fault) == fields), None)
+            new = next((index for index, fault in unclaimed.items() if _stored(fault) == _LATER_FIELDS | fields), None)
             if new is not None:
                 positions[old] = new
                 del unclaimed[new]
@@ -112,8 +156,3 @@ def _stored(fault: Fault) -> dict[str, Any]:
     function = fault.corruption
     name = function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__qualname__)
     return vars(fault) | {"corruption": name}
-
-
-def _event_log(trainer: Trainer) -> EventLog:
-    detector = find_callback(trainer, FaultDetector)
-    return EventLog(trainer, detector.event_log if detector else None)

@@ -1,16 +1,14 @@
 """Where the callbacks write: the terminal, the run's folder and the event log."""
 
 import sys
-import warnings
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from lightning.pytorch import Trainer
 from tqdm import tqdm
 
-from lightning_llmft.core.errors import LLMFTWarning
 from lightning_llmft.core.jsonl import JsonLinesWriter
+from lightning_llmft.loops.host import Host
 
 EVENT_LOG_VERSION = 1
 
@@ -23,25 +21,21 @@ def say(message: str) -> None:
         return
 
 
-def run_folder(trainer: Trainer) -> Path:
-    folder = trainer.log_dir or trainer.default_root_dir
-    if "://" in folder:
-        message = f"{folder} is not a local folder, so lightning_llmft writes its files to {Path.cwd()}."
-        warnings.warn(message, LLMFTWarning, stacklevel=2)
-        return Path.cwd()
-    return Path(folder)
-
-
 class EventLog:
-    def __init__(self, trainer: Trainer, path: Path | None) -> None:
-        self._trainer = trainer
-        self.path = path or run_folder(trainer) / "llmft-events.jsonl"
+    """Rank 0 writes what all ranks agree on. Another rank's own events go to a file with its number."""
+
+    def __init__(self, host: Host, path: Path | None) -> None:
+        self._host = host
+        self.path = path or host.folder / "llmft-events.jsonl"
+        if rank := host.team.rank:
+            self.path = self.path.with_stem(f"{self.path.stem}-rank{rank}")
         self._writer = JsonLinesWriter(self.path, EVENT_LOG_VERSION)
 
     def write(self, event: str, /, **fields: object) -> None:
-        self.write_all(event, [fields])
+        if self._host.team.rank == 0:
+            self.write_all(event, [fields])
 
     def write_all(self, event: str, records: Iterable[dict[str, object]]) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        common: dict[str, object] = {"event": event, "time": time, "step": self._trainer.global_step}
+        common: dict[str, object] = {"event": event, "time": time, "step": self._host.step}
         self._writer.write(*(common | fields for fields in records))

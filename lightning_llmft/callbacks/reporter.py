@@ -4,7 +4,6 @@ import warnings
 from collections import Counter
 from dataclasses import asdict
 
-from lightning.pytorch import Trainer
 from rich.console import Console
 
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
@@ -16,7 +15,7 @@ from lightning_llmft.core.errors import LLMFTWarning
 from lightning_llmft.core.jsonl import JsonLinesWriter
 from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
 from lightning_llmft.detection.features import FEATURE_VERSION, Features
-from lightning_llmft.loops.lightning import logger_step
+from lightning_llmft.loops.host import Host
 
 _DETECTOR_METRICS = ("steps", "alarms", "severe_alarms", "edits", "scaler_overflows", "seconds")
 _RECOVERY_METRICS = ("incidents", *Verdict, "skips", "replays", "rerun_steps", "snapshots")
@@ -25,9 +24,10 @@ _RECOVERY_METRICS = ("incidents", *Verdict, "skips", "replays", "rerun_steps", "
 class FeatureReporter:
     """All that an extractor reports when it runs alone."""
 
-    def __init__(self, extractor: FeatureExtractor) -> None:
-        self._extractor = extractor
-        self._file = JsonLinesWriter(extractor.path, FEATURE_VERSION) if extractor.path else None
+    def __init__(self, host: Host, extractor: FeatureExtractor) -> None:
+        self._host, self._extractor = host, extractor
+        self._speaks = host.team.rank == 0
+        self._file = JsonLinesWriter(extractor.path, FEATURE_VERSION) if extractor.path and self._speaks else None
 
     def features(self, step: int, features: Features, alarm: Alarm | None) -> None:
         self._extractor.features = features.values
@@ -53,16 +53,15 @@ class FeatureReporter:
 class Reporter(FeatureReporter):
     def __init__(
         self,
-        trainer: Trainer,
+        host: Host,
         extractor: FeatureExtractor,
         detector: FaultDetector,
         recovery: DualRecovery | None,
     ) -> None:
-        super().__init__(extractor)
-        self._trainer = trainer
+        super().__init__(host, extractor)
         self._detector = detector
         self._recovery = recovery
-        self._log = EventLog(trainer, detector.event_log)
+        self._log = EventLog(host, detector.event_log)
         self._shown_in_a_row: Counter[str] = Counter()
         self._last_shown: dict[str, int] = {}
 
@@ -93,7 +92,7 @@ class Reporter(FeatureReporter):
         self._log.write("incident", **asdict(incident))
         self._say(incident.message)
         self._write_metrics()
-        if self._recovery.on_incident is not None:
+        if self._recovery.on_incident is not None and self._speaks:
             try:
                 self._recovery.on_incident(incident)
             except Exception as error:  # a failing alert must not undo a repair
@@ -106,8 +105,7 @@ class Reporter(FeatureReporter):
 
     def count(self, name: str, amount: float = 1) -> None:
         self._detector._counts[name] += amount  # type: ignore[assignment]
-        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if name == "steps" and every and (logger_step(self._trainer) + 1) % every == 0:
+        if name == "steps" and self._host.is_logging_step:
             self._write_metrics()
 
     def _metrics(self) -> dict[str, float]:
@@ -115,17 +113,14 @@ class Reporter(FeatureReporter):
         return {f"llmft/{name}": float(self._detector._counts[name]) for name in names}
 
     def _write_metrics(self) -> None:
-        # Not through `self.log`, which would wait for the next logging step and change `logged_metrics`.
-        for logger in self._trainer.loggers:
-            logger.log_metrics(self._metrics(), step=logger_step(self._trainer))
-            logger.save()
+        if self._speaks:
+            self._host.log_metrics(self._metrics())
 
     def finish(self) -> None:
         counts = self._detector._counts
         self._log.write("end", **{name.removeprefix("llmft/"): value for name, value in self._metrics().items()})
-        if not self._trainer.interrupted:  # else the loggers are closed already
-            self._write_metrics()
-        if not self._detector.verbose:
+        self._write_metrics()
+        if not (self._detector.verbose and self._speaks):
             return
         figures = {
             "steps": f"{counts['steps']:,}",
@@ -144,5 +139,5 @@ class Reporter(FeatureReporter):
             return
 
     def _say(self, message: str) -> None:
-        if self._detector.verbose:
+        if self._detector.verbose and self._speaks:
             say(message)

@@ -74,7 +74,7 @@ class _Striker(HealthyWatcher):
         self._own_values: Values
         self._weights: dict[str, Tensor] = {}
 
-    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool, context: Any) -> None:
         if self.loop.step not in self._waiting:
             return
         if not self._window:
@@ -85,8 +85,8 @@ class _Striker(HealthyWatcher):
         self._window.append((RetainedBatch(batch), self._side.capture()))
         self._attributes.begin_micro_batch()
 
-    def end_micro_batch(self, *, ends_step: bool) -> None:
-        super().end_micro_batch(ends_step=ends_step)
+    def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
+        super().end_micro_batch(ends_step=ends_step, repeatable=repeatable)
         self._attributes.end_micro_batch()
         if ends_step:
             self._window = []
@@ -127,7 +127,7 @@ class _Striker(HealthyWatcher):
         try:
             for batch, side in self._window:
                 self._side.restore(side)
-                self.loop.run(batch.fresh_copy(), after_backward)
+                self.loop.run(batch.fresh_copy(), None, after_backward)
         finally:
             probes.detach()
 
@@ -137,7 +137,7 @@ class _Striker(HealthyWatcher):
         stored = parameters_for(fault, module).values() if trial.site == "weight" else ()
         saved = [(weight, weight.detach().clone()) for weight in stored]
         injector = FaultInjector([fault], seed=trial.seed)
-        with injector._installed(trainer, lambda flips: None):
+        with injector._installed(trainer, None):
             injector.on_train_batch_start(trainer, module, None, 0)
             self._run_window()
         reading = self.monitor.probes.read(self._weights, self.loop.loss_scale())

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import re
 import shlex
 from pathlib import Path
@@ -15,15 +16,26 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_llmft import DualRecovery
+from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning
 from lightning_llmft.cli.quiet import without_noise
+from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished
 from lightning_llmft.cli.run_folder import new_run_folder
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.finetune import CausalLM, TextData
+from lightning_llmft.loops.lightning_restarts import ChosenStart
+from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
 
 
 def run(argv: list[str]) -> int:
     with without_noise():
-        _RecipeCLI(argv).fit()
+        cli = _RecipeCLI(argv)
+        try:
+            cli.fit()
+        except UnrecoverableFault as error:
+            if cli.trainer.is_global_zero:
+                raise
+            return 0 if is_child_of_lightning() else error.exit_code
     return 0
 
 
@@ -46,6 +58,9 @@ class _RecipeCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--out", default="runs/fit", help="Each run writes to a new folder in this one.")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
+        parser.add_argument(
+            "--resume", type=bool, default=True, help="Go on with an unfinished run in `out` that has the same config."
+        )
         parser.link_arguments("model.model", "data.tokenizer")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -58,10 +73,11 @@ class _RecipeCLI(LightningCLI):
         trainer = self.config.trainer
         if trainer.default_root_dir is not None:
             raise ConfigurationError("Set `out` in place of `trainer.default_root_dir`.")
+        fit_to_launcher(trainer)
         if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
             trainer.max_epochs = 1  # Lightning's own default is a thousand.
         if self.config.ckpt_path is not None:
-            _check_checkpoint(Path(self.config.ckpt_path), trainer.max_steps)
+            check_checkpoint(Path(self.config.ckpt_path), trainer.max_steps)
 
     def instantiate_classes(self) -> None:
         try:
@@ -75,7 +91,7 @@ class _RecipeCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.datamodule.setup()  # Bad data should not leave a folder behind.
-        out = Path(str(self.config.out)).expanduser()
+        out = self.out = Path(str(self.config.out)).expanduser()
         # The other ranks learn the paths that they need from rank 0.
         self.folder = new_run_folder(out) if getattr(rank_zero_only, "rank", 0) == 0 else out
         kwargs["default_root_dir"] = self.folder
@@ -93,21 +109,37 @@ class _RecipeCLI(LightningCLI):
         final = _FinalCheckpoint(self.folder / "checkpoints")
         if trainer.checkpoint_callback:
             trainer.callbacks.append(final)  # type: ignore[attr-defined]
-        if trainer.is_global_zero:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, DualRecovery):  # each restart has a folder of its own
+                callback.strike_log = callback.strike_log or self.out / STRIKE_LOG_NAME
+        if getattr(rank_zero_only, "rank", 0) == 0:
             self.parser.save(self.config, self.folder / "config.yaml", multifile=False)
             print(f"This run is written to {self.folder}")
+        start = ChosenStart(functools.partial(_start, self.folder, self.config.ckpt_path, self.config.resume))
+        trainer.callbacks.append(start)  # type: ignore[attr-defined]
         try:
-            trainer.fit(self.model, self.datamodule, ckpt_path=self.config.ckpt_path, weights_only=True)
+            trainer.fit(self.model, self.datamodule, weights_only=True)
         except (MisconfigurationException, ValueError) as error:
             # Lightning checks some settings only once it has the data, and one with a bare ValueError.
             if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
                 raise ConfigurationError(f"trainer: {str(error).strip()}") from error
             raise
+        # Under its name only once it is whole, since it marks the run as finished.
+        self.model.save_pretrained(self.folder / "model.partial")
         if trainer.is_global_zero:
-            self.model.save_pretrained(self.folder / "model")
+            (self.folder / "model.partial").rename(self.folder / "model")
             print(f"Saved the model after step {trainer.global_step} in {self.folder / 'model'}")
             if final.path:
                 print(f"To go on, raise the limit on steps and add: --ckpt_path {shlex.quote(final.path)}")
+        if torch.distributed.is_initialized():
+            trainer.strategy.barrier()  # a launcher may end the job when the first rank leaves
+
+
+def _start(run: Path, named: str | None, resume: bool) -> Path | None:
+    if resume and (found := newest_of_unfinished(run)):
+        print(f"Going on with an unfinished run, from {found}. To start afresh, add: --resume false", flush=True)
+        return found
+    return None if named is None else Path(named)
 
 
 class _Parser(LightningArgumentParser):
@@ -137,19 +169,3 @@ class _FinalCheckpoint(Checkpoint):
         if Path(self.path).name != name:
             self.path = trainer.strategy.broadcast(str(self._folder / name))
             trainer.save_checkpoint(self.path, weights_only=False)
-
-
-def _check_checkpoint(path: Path, max_steps: int) -> None:
-    if not path.is_file():
-        raise ConfigurationError(f"`ckpt_path`: there is no file {path}. Give an earlier run's .ckpt file.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception:  # What a damaged archive raises depends on where it is damaged.
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or not {"optimizer_states", "global_step"} <= checkpoint.keys():
-        raise ConfigurationError(f"`ckpt_path`: {path} is damaged, or is not a checkpoint of `llmft fit`.")
-    if 0 <= max_steps < checkpoint["global_step"]:
-        raise ConfigurationError(
-            f"`ckpt_path`: {path} is at step {checkpoint['global_step']}, past the end of this run. "
-            f"Raise `trainer.max_steps`, which is {max_steps}."
-        )

@@ -25,14 +25,17 @@ _COMMANDS = {
     ),
     "detector": _Command("lightning_llmft.cli.detector", "train or evaluate a detector model on campaigns"),
     "fit": _Command("lightning_llmft.cli.fit", "fine-tune a language model from a recipe", extra="recipes"),
+    "strikes": _Command("lightning_llmft.cli.strikes", "list the devices that had faults, and the hosts to exclude"),
 }
 
 # The modules that each extra in pyproject.toml installs.
-_EXTRAS = {"recipes": ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib")}
+_EXTRAS = {
+    "recipes": ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib", "torchdata")
+}
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Returns the exit status: 2 for a wrong argument, config or file, and 1 for a run that was stopped."""
+    """Returns the exit status: 2 for a wrong argument, config or file, 1 for a stopped run, 75 for bad hardware."""
     argv = sys.argv[1:] if argv is None else argv
     parser = _parser()
     try:
@@ -45,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         return import_module(_COMMANDS[name].module).run(argv[1:])
     except LLMFTError as error:
         print(f"llmft: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigurationError) else 1
+        return 2 if isinstance(error, ConfigurationError) else getattr(error, "exit_code", 1)
     except KeyboardInterrupt:
         return 130
     except SystemExit as stop:  # argparse ends --help and usage errors this way.

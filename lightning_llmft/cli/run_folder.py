@@ -6,12 +6,15 @@ from pathlib import Path
 from lightning_llmft.core.errors import ConfigurationError
 
 
+def run_numbers(out: Path) -> list[int]:
+    return sorted(int(m[1]) for path in out.glob("version_*") if (m := re.fullmatch(r"version_(\d+)", path.name)))
+
+
 def new_run_folder(out: Path) -> Path:
     """Makes the next ``version_N`` in ``out``."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        taken = [int(m[1]) for path in out.iterdir() if (m := re.fullmatch(r"version_(\d+)", path.name))]
-        number = max(taken, default=-1) + 1
+        number = max(run_numbers(out), default=-1) + 1
         while True:
             folder = out / f"version_{number}"
             try:

@@ -5,13 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_llmft.core.shards import local
+
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 BIT_FIELDS = ("sign", "exponent", "top_exponent", "mantissa", "any")
 
 
 def words(tensor: Tensor) -> Tensor:
     """The same memory as integers. Writing to it bumps no version counter, just as hardware does not."""
-    data = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+    data = local(tensor).data
+    data = torch.view_as_real(data) if data.is_complex() else data
     return data.view(_INTEGER_OF_SIZE[data.element_size()])
 
 
@@ -43,7 +46,7 @@ def differ_by_single_bits(before: Tensor, after: Tensor) -> bool:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The strided tensors that hold a tensor's data, with its values last."""
-    tensor = tensor.detach()
+    tensor = local(tensor).detach()
     if tensor.is_quantized:
         return [tensor.int_repr()]
     if tensor.layout == torch.strided:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_llmft.core.bits import dense_parts, raw_bytes
 from lightning_llmft.core.pending import Pending
+from lightning_llmft.core.shards import local
 
 Checksums = dict[str, int]
 
@@ -23,7 +24,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
     sums: Checksums = {}
     on_device: dict[torch.device, list[tuple[str, Tensor]]] = {}
     for name, tensor in tensors.items():
-        parts = dense_parts(tensor)
+        parts = dense_parts(tensor := local(tensor))
         sums[name] = hash((tensor.numel(), tensor.element_size()))
         if tensor.is_cpu:
             for part in parts:

@@ -15,12 +15,22 @@ class UnsupportedSetup(ConfigurationError):
     """The training set-up cannot be protected exactly. The message names the change that would work."""
 
 
-class UnrecoverableFault(LLMFTError):
-    """The run was stopped. ``checkpoint`` is the last good state, where one could be saved."""
+class DamagedCheckpoint(ConfigurationError):
+    """A checkpoint is cut short, or does not match its checksums."""
 
-    def __init__(self, message: str, checkpoint: Path | None = None) -> None:
+
+class UnrecoverableFault(LLMFTError):
+    """The run was stopped.
+
+    Attributes:
+        checkpoint: The last good state, where one could be saved.
+        exit_code: 75 (``EX_TEMPFAIL``) after a ``persistent`` verdict, which other hardware may cure; else 1.
+    """
+
+    def __init__(self, message: str, checkpoint: Path | None = None, *, persistent: bool = False) -> None:
         super().__init__(message)
         self.checkpoint = checkpoint
+        self.exit_code = 75 if persistent else 1
 
 
 class LLMFTWarning(UserWarning):

@@ -34,6 +34,7 @@ class Alarm:
         kind: ``non_finite``, ``checksum``, ``statistics``, ``state_jump`` or ``sustained_rise``.
         severe: Whether healthy runs almost never look like this.
         drivers: For ``statistics``, the features that raised the score most, with their SHAP values.
+        rank: In a job of several ranks, the one that saw it. That need not be the one at fault.
     """
 
     step: int
@@ -42,6 +43,7 @@ class Alarm:
     kind: str
     severe: bool
     drivers: dict[str, float] = field(default_factory=dict, hash=False)
+    rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +52,11 @@ class Incident:
 
     Attributes:
         step: ``trainer.global_step`` before that step's update.
-        rank: The rank at fault, or ``None`` where the evidence blames no hardware.
+        rank: The rank at fault, or ``None`` where the evidence does not say.
         message: The line that was printed.
         seconds: Time spent on the verdict and the repair.
+        host: Where ``rank`` runs.
+        device: Its device: a GPU's UUID, or ``cpu`` with its number among the host's ranks.
     """
 
     step: int
@@ -61,3 +65,5 @@ class Incident:
     rank: int | None
     message: str
     seconds: float
+    host: str | None = None
+    device: str | None = None

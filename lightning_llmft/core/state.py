@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 
 @dataclass(slots=True)
 class Slot:
-    """A state tensor and the place that holds it."""
+    """A state tensor and the place that holds it. ``owner`` names the parameter that an optimizer keeps it for."""
 
     kind: Literal["parameter", "buffer", "optimizer"]
     tensor: Tensor
     container: Any
     key: Any
+    owner: str | None = None
 
     def clear_buffer(self, declared: set[tuple[int, str]]) -> None:
         """Takes back a buffer that a forward pass created. ``declared`` dates from before that pass."""
@@ -27,8 +28,10 @@ class Slot:
 
 
 def plain_name(name: str) -> str:
-    """A module or parameter name without the level that ``torch.compile`` adds."""
-    return name.replace("._orig_mod", "").removeprefix("_orig_mod.")
+    """A module or parameter name without the levels that ``torch.compile`` and FSDP1 add."""
+    for level in ("_orig_mod", "_fsdp_wrapped_module"):
+        name = name.replace(f".{level}", "").removeprefix(f"{level}.")
+    return name
 
 
 def version_of(tensor: Tensor) -> int:
@@ -59,7 +62,7 @@ class TrainingState:
             for owner, entry in optimizer.state.items():
                 parameter = names.get(id(owner), owner if isinstance(owner, str) else f"<{id(owner):x}>")
                 for path, container, key, tensor in _tensors_within(entry, "", optimizer.state, owner):
-                    slots[parameter + path + suffix] = Slot("optimizer", tensor, container, key)
+                    slots[parameter + path + suffix] = Slot("optimizer", tensor, container, key, parameter)
         return slots
 
     def model_slots(self) -> dict[str, Slot]:

@@ -11,9 +11,10 @@ _ALLOWED_GROWTH = 16.0
 
 
 def find_jump(
-    step: int, before: Sizes, after: Sizes, gradients: Mapping[str, float], learning_rate: float
+    step: int, before: Sizes, after: Sizes, gradients: Mapping[str, float], learning_rate: float, unknown: float = 0.0
 ) -> Alarm | None:
-    """The worst jump across one update. ``gradients`` holds each parameter's largest gradient element.
+    """The worst jump across one update. ``gradients`` holds each parameter's largest gradient element, and
+    ``unknown`` stands for those that it lacks.
 
     No optimizer is assumed: a moment may follow the gradient or its square, and a weight may move by the
     learning rate, times the gradient where that is larger than 1. So a hard batch is never a jump.
@@ -25,7 +26,7 @@ def find_jump(
             was = earlier.get(name, 0.0)
             if not math.isfinite(was) or now <= _ALLOWED_GROWTH * was:
                 continue
-            gradient = gradients.get(name.partition("[")[0], 0.0)
+            gradient = gradients.get(name.partition("[")[0], unknown)
             if statistic == "weight_max":
                 explained = learning_rate * max(1.0, gradient)
             else:

@@ -4,23 +4,27 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_llmft.core.bits import real_values
+from lightning_llmft.core.checksum import Checksums
 from lightning_llmft.core.compiled import compiled_modules
 from lightning_llmft.core.outputs import main_output
+from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.core.pending import scalars
+from lightning_llmft.core.shards import local
 from lightning_llmft.core.state import Slot, plain_name, version_of
+from lightning_llmft.detection.measures import extremes, largest, measurable, slope
+from lightning_llmft.detection.own_gradients import OwnGradients
 
 # A type's lowest value masks a position, as minus infinity does. A flip hardly ever leads exactly there.
 _MASKS = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
-# BLAS counts elements in 32 bits.
-_LONGEST_DOT = 2**30
+# The statistic of the gradients that will be applied, where those are not this rank's own.
+REDUCED = "reduced_max"
 
 
 class Series(NamedTuple):
@@ -32,9 +36,21 @@ class Series(NamedTuple):
     def by_name(self) -> dict[str, float]:
         return dict(zip(self.names, self.values.tolist(), strict=True))
 
+    def non_finite(self) -> list[str]:
+        return [self.names[index] for index in np.flatnonzero(~np.isfinite(self.values))]
+
 
 # Series by the name of their statistic.
 Sizes = dict[str, Series]
+
+
+class JobReading(NamedTuple):
+    """Over all ranks: the mean loss, whether every loss and gradient is finite, and a bound on gradient elements."""
+
+    loss: float | None
+    loss_is_finite: bool
+    is_finite: bool
+    gradient_bound: float
 
 
 @dataclass(frozen=True)
@@ -43,12 +59,18 @@ class Reading:
 
     Attributes:
         slopes: ⟨gradient, weight⟩ of each tensor: how the loss would change if that tensor were scaled.
+        arrivals: The names of this rank's own gradients, in the order of the backward pass.
+        own_sums: Their checksums, if they were taken.
+        job: Once the ranks have conferred. What counts as finite is then the same on all of them.
     """
 
     losses: list[float]
     sizes: Sizes
     slopes: Series
     loss_scale: float | None
+    arrivals: tuple[str, ...] = ()
+    own_sums: list[Checksums] | None = None
+    job: JobReading | None = None
 
     @property
     def loss(self) -> float | None:
@@ -56,16 +78,18 @@ class Reading:
 
     @property
     def loss_is_finite(self) -> bool:
-        return all(map(math.isfinite, self.losses))
+        return self.job.loss_is_finite if self.job else all(map(math.isfinite, self.losses))
 
     @property
-    def non_finite_gradients(self) -> list[str]:
-        names, values = self.sizes["grad_max"]
-        return [names[index] for index in np.flatnonzero(~np.isfinite(values))]
+    def applied(self) -> Series:
+        """The largest element of each gradient that the optimizer gets."""
+        return self.sizes.get(REDUCED, self.sizes["grad_max"])
 
     @property
     def is_finite(self) -> bool:
-        return self.loss_is_finite and not self.non_finite_gradients
+        if self.job:
+            return self.job.is_finite
+        return self.loss_is_finite and not (self.sizes["grad_max"].non_finite() or self.applied.non_finite())
 
     @property
     def is_overflow(self) -> bool:
@@ -74,42 +98,10 @@ class Reading:
         return scaled and self.loss_is_finite and not self.is_finite
 
 
-def _extremes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Two numbers a tensor, whose larger magnitude is the tensor's."""
-    if len(tensors) > 1 and tensors[0].is_cuda:
-        return [value for largest in torch._foreach_norm(list(tensors), math.inf) for value in (largest, largest)]
-    # On CPUs the infinity norm takes ten times as long.
-    return [value for tensor in tensors for value in torch.aminmax(tensor)]
-
-
-def _largest(extremes: Sequence[float]) -> np.ndarray:
-    return np.abs(np.array(extremes, dtype=np.float64)).reshape(-1, 2).max(axis=1)
-
-
-def _measurable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    values = {name: real_values(tensor) for name, tensor in tensors.items()}
-    return {
-        name: value
-        for name, value in values.items()
-        if value.is_floating_point() and value.element_size() > 1 and value.numel()
-    }
-
-
-def _slope(weight: Tensor) -> Tensor:
-    gradient, weight = cast(Tensor, weight.grad).detach(), weight.detach()
-    if gradient.layout != torch.strided:
-        sparse = gradient.to_sparse_coo().coalesce()
-        gradient, weight = sparse.values(), weight.to_dense()[tuple(sparse.indices())]
-    left, right = (real_values(tensor).reshape(-1) for tensor in (gradient, weight.to(gradient.dtype)))
-    if len(left) <= _LONGEST_DOT:
-        return torch.dot(left, right)
-    return torch.stack(list(map(torch.dot, left.split(_LONGEST_DOT), right.split(_LONGEST_DOT)))).sum()
-
-
 def measure_state(slots: Mapping[str, Slot]) -> Callable[[], Sizes]:
     """Largest magnitudes of the given weights and optimizer tensors. Call the result to read them."""
     groups = {
-        statistic: _measurable(
+        statistic: measurable(
             {
                 name: slot.tensor
                 for name, slot in slots.items()
@@ -119,9 +111,9 @@ def measure_state(slots: Mapping[str, Slot]) -> Callable[[], Sizes]:
         for statistic, kind in (("weight_max", "parameter"), ("moment_max", "optimizer"))
     }
     pending = {
-        statistic: (tuple(tensors), scalars(_extremes(list(tensors.values())))) for statistic, tensors in groups.items()
+        statistic: (tuple(tensors), scalars(extremes(list(tensors.values())))) for statistic, tensors in groups.items()
     }
-    return lambda: {name: Series(names, _largest(values.result())) for name, (names, values) in pending.items()}
+    return lambda: {name: Series(names, largest(values.result())) for name, (names, values) in pending.items()}
 
 
 class Probes:
@@ -131,8 +123,9 @@ class Probes:
     never meet them.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
         self._model = model
+        self.own = OwnGradients(parallelism) if parallelism.reduces_gradients else None
         self._handles: list[RemovableHandle] = []
         self._outputs: list[tuple[str, Sequence[Tensor]]] = []
         self._latest: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
@@ -160,6 +153,8 @@ class Probes:
 
     def clear(self) -> None:
         self._outputs, self._losses = [], []
+        if self.own:
+            self.own.clear()
 
     def attach(self) -> None:
         def probe(module: nn.Module, _: Any, output: Any) -> None:
@@ -168,56 +163,89 @@ class Probes:
 
         if not self._handles:
             self._handles = [module.register_forward_hook(probe) for module in self.layers]
+        if self.own:
+            self.own.attach()
 
     def detach(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+        if self.own:
+            self.own.detach()
 
     def _note_output(self, module: nn.Module, output: Any) -> None:
         tensor = main_output(output)
         if tensor is None or module not in self.layers or tensor.is_nested or tensor.layout != torch.strided:
             return
+        tensor = local(tensor)
         if tensor.numel() and tensor.element_size() > 1 and not torch._C._are_functorch_transforms_active():
             # A block often returns its last layer's output, which need not be read twice.
             version = version_of(tensor)
             repeated = self._outputs and self._latest[0]() is tensor and self._latest[1] == version
-            extremes = self._outputs[-1][1] if repeated else torch.aminmax(tensor.detach())
-            self._outputs.append((self.layers[module], extremes))
+            pair = self._outputs[-1][1] if repeated else torch.aminmax(tensor.detach())
+            self._outputs.append((self.layers[module], pair))
             self._latest = weakref.ref(tensor), version
 
     def note_loss(self, loss: Tensor | None) -> None:
         if loss is not None:
-            self._losses.append(loss.detach().sum())
+            self._losses.append(local(loss).detach().sum())
 
     def read(self, weights: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
         """The step's one host sync."""
-        dense = _measurable({name: weight.grad for name, weight in weights.items() if weight.grad is not None})
-        tensors = list(dense.values())
+        gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        dense = measurable(gradients)
+        own = self.own.measured if self.own else []
+        arrivals = tuple(dict.fromkeys(name for name, _ in own))
+        # No hook runs inside some compiled code. Such gradients are measured as the reduce left them.
+        rest = dense if not own else {name: dense[name] for name in dense.keys() - arrivals}
+        tensors = list(rest.values())
         # Half-precision norms would overflow.
         wide = any(tensor.dtype == torch.float64 for tensor in tensors)
-        norms = torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32) if tensors else []
-        outputs = [value for _, extremes in self._outputs for value in extremes]
-        dots = [_slope(weights[name]) for name in dense]
-        parts = [self._losses, [] if loss_scale is None else [loss_scale], norms, _extremes(tensors), dots, outputs]
+        parts = [
+            self._losses,
+            [] if loss_scale is None else [loss_scale],
+            torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32) if tensors else [],
+            extremes(list(dense.values())),
+            [slope(weights[name], gradients[name]) for name in rest],
+            [value for _, values in own for value in values],
+            [value for _, pair in self._outputs for value in pair],
+        ]
         numbers = iter(scalars([value for part in parts for value in part]).result())
-        losses, scale, norm, gradient, dot, output = ([next(numbers) for _ in part] for part in parts)
+        losses, scale, norms, pairs, dots, own_numbers, outputs = ([next(numbers) for _ in part] for part in parts)
 
         layers: dict[str, float] = {}
-        for (name, _), size in zip(self._outputs, _largest(output).tolist(), strict=True):
+        for (name, _), size in zip(self._outputs, largest(outputs).tolist(), strict=True):
             value = math.inf if size in _MASKS else size
             layers[name] = value if math.isnan(value) else max(layers.get(name, 0.0), value)
-        names, largest = tuple(dense), _largest(gradient)
+        applied = Series(tuple(dense), largest(pairs))
         with np.errstate(all="ignore"):
+            peak_of = applied.by_name()
+            names, table = applied.names, np.array([norms, [peak_of[name] for name in rest], dots])
+            if own:
+                names, table = _merged([*rest, *(name for name, _ in own)], table, own_numbers)
             # A norm overflows fp32 long before its elements do; the largest element is then close enough.
-            lengths = np.where(np.isinf(norm), largest, norm)
+            table[0] = np.where(np.isinf(table[0]), table[1], table[0])
             divisor = scale[0] if scale else 1.0
-            lengths, largest, slopes = (values / divisor for values in (lengths, largest, np.array(dot)))
+            lengths, peaks, slopes = table / divisor
             sizes = {
                 "loss": Series(("loss",) if losses else (), np.abs([np.mean(losses)] if losses else [])),
                 "total_norm": Series(("all parameters",), np.array([np.linalg.norm(lengths)])),
                 "grad_norm": Series(names, lengths),
-                "grad_max": Series(names, largest),
+                "grad_max": Series(names, peaks),
                 "output_max": Series(tuple(layers), np.array(list(layers.values()))),
             }
-        return Reading(losses, sizes, Series(names, slopes), scale[0] if scale else None)
+            if self.own:
+                sizes[REDUCED] = Series(applied.names, applied.values / divisor)
+        own_sums = [pending.result() for pending in self.own.sums] if self.own and self.own.thorough else None
+        return Reading(losses, sizes, Series(names, slopes), scale[0] if scale else None, arrivals, own_sums)
+
+
+def _merged(names: list[str], table: np.ndarray, own_numbers: list[float]) -> tuple[tuple[str, ...], np.ndarray]:
+    """One norm, peak and slope for each name, from those of every micro-batch. Sums of slopes keep their laws."""
+    own = np.reshape(own_numbers, (-1, 4))
+    rows = np.concatenate([table, [own[:, 0], largest(own[:, 1:3]), own[:, 3]]], axis=1)
+    unique, columns = np.unique(names, return_inverse=True)
+    merged = np.zeros((3, len(unique)))
+    for combine, result, row in zip((np.maximum, np.maximum, np.add), merged, rows, strict=True):
+        combine.at(result, columns, row)
+    return tuple(unique.tolist()), merged

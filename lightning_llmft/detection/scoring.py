@@ -46,8 +46,13 @@ def _severe_statistic(features: Mapping[str, float]) -> str | None:
 class Scorer:
     def __init__(self, model: Model, rate: float) -> None:
         self.model = model
+        self._rate = rate
         self._setting = [model.name, rate]
         self.threshold = Threshold(model.threshold_for(rate), rate)
+
+    def share_among(self, ranks: int) -> None:
+        """Any rank's alarm replays the whole job, so each starts from its share of the rate."""
+        self.threshold.start = self.model.threshold_for(self._rate / ranks)
 
     def suspect(self, features: Mapping[str, float]) -> Suspicion | None:
         margin = self.model.score(features) - self.threshold.value if is_scored(features) else 0.0

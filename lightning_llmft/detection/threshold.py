@@ -23,14 +23,14 @@ class Threshold:
     """
 
     def __init__(self, start: float, rate: float) -> None:
-        self._start, self._rate = start, rate
+        self.start, self._rate = start, rate
         self._offset = self._surge = 0.0
         self._burst_began = 0
         self._raised: deque[tuple[int, float]] = deque(maxlen=_UNDOABLE)
 
     @property
     def value(self) -> float:
-        return self._start + self._offset + self._surge
+        return self.start + self._offset + self._surge
 
     def observe(self, step: int, *, alarmed: bool) -> None:
         """For a step that is taken to be clean."""

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import listed
+from lightning_llmft.core.text import counted, listed
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.monitor import Monitor
-from lightning_llmft.engine.recoverer import RecoveryAbandoned
+from lightning_llmft.engine.recoverer import Recoverer, RecoveryAbandoned
 from lightning_llmft.engine.watcher import Watcher
 
 
@@ -27,6 +27,7 @@ class Engine:
         self._monitor = monitor
         self._loop, self._sink, self._guard = monitor.loop, monitor.sink, monitor.guard
         self.responder = responder
+        self.council = responder.council
         self.in_micro_batch = False
         self._sealed = False
         self._gap_is_open = False
@@ -36,15 +37,32 @@ class Engine:
         self._applied: Reading | None = None
         self._edited: set[str] = set()
 
-    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+    @property
+    def recovers(self) -> bool:
+        return isinstance(self.responder, Recoverer)
+
+    @property
+    def is_trusted(self) -> bool:
+        return self._guard.trusted
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the loop is between micro-batches, with nothing being checked or repaired."""
+        return not (self.in_micro_batch or self._busy)
+
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool, context: Any = None) -> None:
         with self._working():
+            self._loop.parallelism.reshard()
             if not self._sealed:
                 self._monitor.probes.find_layers()
                 self._guard.reseal()
+                self.council.begin()
                 self._sealed = True
             elif self._gap_is_open or self._guard.was_touched() or self.responder.wants_verified_state():
                 self._verify()
-            self.responder.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients)
+            if self.responder.is_cautious:
+                self.responder.review()
+            self.responder.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
         self._gap_is_open, self.in_micro_batch, self._step = False, True, self._loop.step
         self._monitor.probes.attach()
 
@@ -58,30 +76,39 @@ class Engine:
             attempt = self._monitor.observe()
             self._applied = attempt.reading
             self._applied = self.responder.judge(attempt)
+            self._note_others_edits()
         return self._applied is not None
 
-    def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool) -> None:
+    def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:
+        """Not ``repeatable`` if user code has run since the update, so that the seal may hold its edits."""
         self._monitor.probes.detach()
         self.in_micro_batch = False
         with self._working():
+            self._loop.parallelism.reshard()
             if ends_step:
                 self._seal_update()
             elif self._guard.was_touched():  # by the pass itself, as running statistics are
                 self._guard.note_versions(self._loop.state.slots())
-            self.responder.end_micro_batch(ends_step=ends_step)
+            self.responder.end_micro_batch(ends_step=ends_step, repeatable=repeatable)
             if user_code_follows or self._monitor.has_rise:
                 self._verify(just_sealed=ends_step)
-            if rise := self._monitor.take_rise():
-                self.responder.on_late_alarm(rise)
+            if self.responder.is_cautious:
+                self.responder.review()
             if user_code_follows:
                 self._open_gap()
 
     def verify(self, *, user_code_follows: bool) -> bool:
-        """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good."""
-        if self._sealed and not (self.in_micro_batch or self._busy or self._halted):
+        """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good.
+
+        Every rank must call it.
+        """
+        if self._sealed and self.is_at_rest and not self._halted:
             with self._working():
                 was_open = self._gap_is_open
+                self._loop.parallelism.reshard()
                 self._verify()
+                if not self._loop.team.is_alone:
+                    self.responder.review()
                 if user_code_follows or was_open:
                     self._open_gap()
         return self._guard.trusted
@@ -95,8 +122,11 @@ class Engine:
         before, after = self._guard.seal, self._guard.reseal()
         self._monitor.probes.clear()
         self._sink.count("steps")
+        self.council.has_edits = False
+        self._monitor.blame.clear()
         if self._applied is None:
             return
+        self.council.replicas.updates += self._applied.is_finite
         if self._applied.is_overflow:
             self._sink.count("scaler_overflows")
         self._monitor.note_update(self._step, before, after, self._applied)
@@ -107,13 +137,22 @@ class Engine:
         self.responder.open_gap()
 
     def _verify(self, *, just_sealed: bool = False) -> None:
+        """With other ranks, what this finds waits for their next meeting."""
         if not just_sealed:
             if self._gap_is_open or self._guard.was_touched():
                 self._close_gap()
-            elif changed := self._guard.start_check()():
-                self.responder.on_corruption(changed)
-        if jump := self._monitor.take_jump():
-            self.responder.on_late_alarm(jump)
+            else:
+                self.council.damage += self._guard.start_check()()
+        if self._loop.team.is_alone:
+            self.responder.review()
+
+    def _note_others_edits(self) -> None:
+        """Rank 0 reports for all, and may hold no part of what was edited."""
+        if (ranks := self.council.editing_ranks) and not self.council.has_edits:
+            message = f"step {self._step}: code between steps changed the state of {counted(ranks, 'other rank')}."
+            self._sink.count("edits")
+            self._sink.event("edit", None if "" in self._edited else message, tensors=[], count=0, ranks=ranks)
+            self._edited.add("")
 
     def _close_gap(self) -> None:
         self._gap_is_open = False
@@ -123,7 +162,7 @@ class Engine:
         self.responder.close_gap(edits, flips)
         if not edits:
             return
-        step = self._loop.step
+        step, self.council.has_edits = self._loop.step, True
         self._sink.count("edits")
         # An edit of the same tensors at every step is worth one line.
         new = [name for name in edits if name not in self._edited]
@@ -132,7 +171,7 @@ class Engine:
         self._sink.event("edit", message, tensors=edits[:20], count=len(edits))
         if jump := find_jump(step, before.sizes(), self._guard.reseal().sizes(), {}, learning_rate=1.0):
             reason = f"{jump.reason}. That happened while user code ran, so it counts as an edit and is kept"
-            self._sink.alarm(Alarm(step=step, score=jump.score, reason=reason, kind=jump.kind, severe=True), show=True)
+            self.council.announce(replace(jump, reason=reason))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -141,7 +180,7 @@ class Engine:
             yield
         except RecoveryAbandoned:
             self.responder.close()
-            self.responder = Watcher(self._monitor)
+            self.responder = Watcher(self._monitor, council=self.council)
             self._guard.reseal()
             self._guard.trusted = True
         except BaseException:

@@ -11,14 +11,15 @@ def verdict(evidence: Evidence, outcome: Outcome | None, seconds: float, place: 
     found, action = decide(evidence)
     took = f"{seconds:.2g} s" if seconds < 10 else f"{seconds:,.0f} s"
     if found == Verdict.PERSISTENT:
+        place = place or "the evidence points to no single rank"
         text = f"{_why_persistent(evidence)}, so the fault is persistent: {place}."
     elif found == Verdict.CORRUPT_STATE:
-        text = _rollback(outcome, took) if action == Action.ROLLBACK else "No intact snapshot is left to restore."
+        text = _rollback(outcome, took) if action == Action.ROLLBACK else _why_unrestorable(outcome)
     elif found == Verdict.TRANSIENT:
         text = f"A replay differed, so the fault was transient. Repaired in {took}."
     else:
         return _reproducible(evidence, outcome, action)
-    if outcome and outcome.unexplained is not None and action == Action.ROLLBACK:
+    if outcome and outcome.unexplained is not None and action == Action.ROLLBACK and not outcome.replicas_disagreed:
         text += " That step showed no damage: either its fault was small, or it reads state that is not rewound."
     elif not unregistered and (evidence.no_two_agree or evidence.rerun_is_faulty):
         text += " A step that reads state which is not rewound, such as a global, looks the same."
@@ -43,9 +44,19 @@ def _why_persistent(evidence: Evidence) -> str:
         return f"No two of {MOST_ATTEMPTS} attempts agree"
     if evidence.rerun_is_faulty:
         return "Steps that were healthy now come out wrong too"
+    if evidence.others_disagree:
+        return "Other ranks get another result from the same batch"
+    if evidence.strikes:
+        return f"That makes {evidence.strikes:,} faults on one device, more than `max_strikes`"
     return (
         "It needs a third rollback in a row (if the recipe itself changes it, pass FaultDetector(self_updating=[...]))"
     )
+
+
+def _why_unrestorable(outcome: Outcome | None) -> str:
+    if outcome and outcome.spoilt_edits:
+        return f"Your code has edited {listed(outcome.spoilt_edits)} since, which a rollback cannot repeat."
+    return "No intact snapshot is left to restore."
 
 
 def _rollback(outcome: Outcome | None, took: str) -> str:

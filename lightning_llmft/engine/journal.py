@@ -1,7 +1,11 @@
 """Everything needed to run the steps since the oldest snapshot again."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from torch import Tensor
+
+from lightning_llmft.core.state import TrainingState
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.seal import Seal, Values
 from lightning_llmft.recovery.batches import RetainedBatch
@@ -11,13 +15,15 @@ from lightning_llmft.recovery.side_state import Cell, Cells, SideState
 @dataclass
 class MicroBatch:
     """Attributes:
+    context: What else the loop needs to run it. It is not copied, nor sent to other ranks.
     side: The side state just before it ran.
     set_in_gap: The cells that changed between the previous micro-batch and this one. Only these are taken
         from ``side`` when both run again; the rest follow from the re-execution, and so are healed by it.
-    edits: Tensors that user code changed just before it, in the middle of an accumulation window.
+    edits: Tensors that user code changed just before it, which no snapshot holds.
     """
 
     batch: RetainedBatch
+    context: Any
     label: str
     side: SideState
     set_in_gap: list[Cell]
@@ -44,6 +50,10 @@ class Step:
         return any(micro_batch.edits for micro_batch in self.micro_batches)
 
     @property
+    def has_edits_within(self) -> bool:
+        return any(micro_batch.edits for micro_batch in self.micro_batches[1:])
+
+    @property
     def size(self) -> int:
         return sum(micro_batch.batch.size + micro_batch.side.size for micro_batch in self.micro_batches)
 
@@ -65,3 +75,21 @@ class Journal:
 
     def since(self, number: int) -> list[Step]:
         return [step for step in self.past if step.number >= number]
+
+    def open_edits(self) -> list[tuple[int, Values]]:
+        """The edits since the last update, each with the number of its gap."""
+        return [(gap, values) for gap, edits in enumerate(self._open_gaps()) for values in edits]
+
+    def replace_edits(self, name: str, copies: list[tuple[int, Tensor]], state: TrainingState) -> None:
+        """Makes ``copies`` the only open edits of one tensor."""
+        gaps = self._open_gaps()
+        for edits in gaps:
+            for values in edits:
+                values.forget(name)
+            edits[:] = [values for values in edits if values.names]
+        for gap, copy in copies:
+            gaps[gap].append(values := Values(state, [name], on_host=True))
+            values.copies[name] = copy
+
+    def _open_gaps(self) -> list[list[Values]]:
+        return [*(one.edits for one in (self.current.micro_batches if self.current else ())), self.edits]

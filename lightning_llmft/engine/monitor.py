@@ -10,8 +10,10 @@ from lightning_llmft.detection.features import FeatureHistory, Features
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.detection.probes import Probes, Reading
 from lightning_llmft.detection.reasons import explained
+from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
+from lightning_llmft.engine.blame import Blame
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.seal import Seal, StateGuard
 
@@ -29,6 +31,11 @@ def checksum_alarm(step: int, names: list[str]) -> Alarm:
     return Alarm(step=step, score=math.inf, reason=reason, kind="checksum", severe=True)
 
 
+def divergence_alarm(step: int, names: list[str]) -> Alarm:
+    reason = f"the replicas disagree on {listed(names)}"
+    return Alarm(step=step, score=math.inf, reason=reason, kind="checksum", severe=True)
+
+
 class Monitor:
     def __init__(
         self,
@@ -42,11 +49,15 @@ class Monitor:
         self.loop = loop
         self.sink = sink
         self.guard = guard
-        self.probes = Probes(loop.state.model)
+        self.probes = Probes(loop.state.model, loop.parallelism)
+        self.blame = Blame(loop)
+        self._reduced = ReducedWatch()
+        scorer.share_among(loop.team.size)
         self._history = history
         self._watch = watch
         self._scorer = scorer
         self._find_jump: Callable[[], Alarm | None] | None = None
+        self._jump: Alarm | None = None
         self._rise: Alarm | None = None
         self._reported_step = -1
 
@@ -60,6 +71,7 @@ class Monitor:
         if reading.is_finite or reading.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
+            alarm = alarm or self._reduced.suspect(step, reading.sizes)
         else:
             alarm = non_finite_alarm(step, reading)
         if step != self._reported_step:
@@ -70,22 +82,20 @@ class Monitor:
     def accept(self, step: int, features: Features, reading: Reading) -> None:
         if reading.is_finite:
             self._history.accept(step, features)
+            self._reduced.accept(step, reading.sizes)
 
     def calibrate(self, step: int, features: Features, reading: Reading, alarm: Alarm | None) -> None:
-        """For a step in which no fault was confirmed."""
-        if reading.is_finite:
+        """For a step in which no fault was confirmed. ``alarm`` is the job's, so all ranks keep one threshold."""
+        if reading.is_finite and not (alarm and alarm.severe):
             self._scorer.learn(step, features.values, alarmed=alarm is not None)
 
     def watch_loss(self, step: int, reading: Reading) -> None:
-        self._rise = None if reading.loss is None else self._watch.observe(step, reading.loss)
+        loss = reading.job.loss if reading.job else reading.loss
+        self._rise = None if loss is None else self._watch.observe(step, loss)
 
     @property
     def has_rise(self) -> bool:
         return self._rise is not None
-
-    def take_rise(self) -> Alarm | None:
-        rise, self._rise = self._rise, None
-        return rise
 
     def note_update(self, step: int, before: Seal, after: Seal, reading: Reading) -> None:
         """Leaves the update to be judged at the next host sync, whenever that is."""
@@ -93,25 +103,37 @@ class Monitor:
 
         def find() -> Alarm | None:
             rate = max((float(rate) for rate in rates if rate is not None), default=1.0)
-            return find_jump(step, before.sizes(), after.sizes(), reading.sizes["grad_max"].by_name(), rate)
+            # DeepSpeed keeps its moments for flat buffers, whose gradients nothing here sees.
+            unknown = reading.job.gradient_bound if reading.job and not reading.applied.names else 0.0
+            return find_jump(step, before.sizes(), after.sizes(), reading.applied.by_name(), rate, unknown)
 
         self._find_jump = find
 
-    def take_jump(self) -> Alarm | None:
-        find, self._find_jump = self._find_jump, None
-        return find() if find else None
+    def late_alarm(self) -> Alarm | None:
+        """A jump or a rise, until it is dismissed."""
+        if self._find_jump:
+            self._jump, self._find_jump = self._find_jump(), None
+        return self._jump or self._rise
+
+    def dismiss(self, late: Alarm) -> None:
+        self._jump = None
+        if late.kind == "sustained_rise":
+            self._rise = None
 
     def forget_since(self, step: int) -> None:
         """Drops what was learnt from steps that turned out to be faulty."""
         self._history.forget_since(step)
         self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)
-        self._find_jump = self._rise = None
+        self._reduced.history.forget_since(step)
+        self._find_jump = self._jump = self._rise = None
 
 
 def non_finite_alarm(step: int, reading: Reading) -> Alarm:
-    if reading.loss_is_finite:
-        reason = f"the gradient of {listed(reading.non_finite_gradients, 1)} was not finite"
-    else:
+    if not all(map(math.isfinite, reading.losses)):
         reason = f"the loss was {reading.loss}"
+    elif own := reading.sizes["grad_max"].non_finite():
+        reason = f"the gradient of {listed(own, 1)} was not finite"
+    else:
+        reason = f"the reduced gradient of {listed(reading.applied.non_finite(), 1) or 'another rank'} was not finite"
     return Alarm(step=step, score=math.inf, reason=reason, kind="non_finite", severe=True)

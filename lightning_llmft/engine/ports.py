@@ -5,11 +5,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
+from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.core.records import Alarm, Incident
 from lightning_llmft.core.state import TrainingState
+from lightning_llmft.core.team import Team
 from lightning_llmft.detection.features import Features
 from lightning_llmft.recovery.side_state import Sources
 
@@ -22,24 +23,20 @@ class Loop(Protocol):
 
     state: TrainingState
     sources: Sources
+    team: Team
+    parallelism: Parallelism
 
     @property
     def step(self) -> int:
         """Optimizer steps completed."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def device(self) -> torch.device: ...
 
     def loss_scale(self) -> Tensor | None: ...
 
     def reexecuting(self) -> AbstractContextManager[None]:
         """Mutes observers, and makes training possible from wherever the loop stands."""
 
-    def run(self, batch: Any, after_backward: AfterBackward) -> None:
-        """Runs a recorded micro-batch, with its update if it has one."""
+    def run(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
+        """Runs a recorded micro-batch, with its update if it has one. ``batch`` is a copy; ``context`` is not."""
 
     def save_checkpoint(self) -> Path:
         """Saves the state as it stands, without asking the engine."""

@@ -6,6 +6,7 @@ from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import UnsupportedSetup
 from lightning_llmft.core.text import listed
 from lightning_llmft.engine.attributes import AttributeWatch
+from lightning_llmft.engine.council import Findings
 from lightning_llmft.engine.journal import Journal, MicroBatch, Step
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.seal import PARAMETER_GROUPS, Values
@@ -18,9 +19,14 @@ _JOURNAL_BYTES = 256_000_000
 
 
 class Recorder:
-    """Attributes:
-    examined_before: Steps before this one were run again and found good.
-    cut_off: Whether earlier steps can no longer be run into the present, so that a snapshot starts afresh.
+    """Ranks run steps again together, so they need the same snapshots. Each takes one when it sees fit, and at
+    their next meeting it is confirmed if all did. If not, it is dropped, and all take one at the next step.
+
+    Attributes:
+        examined_before: Steps before this one were run again and found good.
+        cut_off: Whether earlier steps can no longer be run into the present, so that a snapshot starts afresh.
+        is_unconfirmed: Whether the newest snapshot waits for that meeting.
+        cuts_off: Whether that snapshot starts afresh.
     """
 
     def __init__(
@@ -40,47 +46,76 @@ class Recorder:
         self._every = every
         self.examined_before = 0
         self._retained = 0
-        self.cut_off = False
+        self.cut_off = self.is_unconfirmed = self.cuts_off = self._is_asked_for = False
         self._gradients_before_gap: Checksums | None = None
 
     def is_snapshot_due(self) -> bool:
         if self._journal.current is not None:
             return False
-        if self.cut_off or not self._snapshots.kept:
+        if self.cut_off or self._is_asked_for or not self._snapshots.kept:
             return True
         newest = self._snapshots.kept[-1].step
         too_much = self._retained > max(_JOURNAL_BYTES, self._snapshots.size)
         return too_much or self._loop.step - newest >= self._every or newest < self.examined_before - 1
 
     def snapshot(self) -> None:
-        journal, snapshots = self._journal, self._snapshots
-        snapshots.take(self._loop.step, self._guard.sums)
-        self.cut_off |= self._attributes.note_snapshot()
-        if self.cut_off and len(snapshots.kept) > 1:
-            snapshots.drop(snapshots.kept[0])
-        journal.past, journal.edits = journal.since(snapshots.kept[0].step), []
-        self._retained, self.cut_off = 0, False
+        # A copy that overlaps the pass may catch a fault in it, which matters only if no older one stays.
+        overlap = bool(self._snapshots.kept) and not self.cut_off
+        self._snapshots.take(self._loop.step, self._guard.sums, self._guard.self_updating if overlap else None)
+        self.cuts_off = self._attributes.note_snapshot() or self.cut_off
+        self.is_unconfirmed, self.cut_off, self._is_asked_for = True, False, False
         self._sink.count("snapshots")
+        if self._loop.team.is_alone:
+            self._journal.edits = []
+            self._confirm(self.cuts_off)
 
-    def begin_micro_batch(self, batch: Any, label: str, adds_to_gradients: bool) -> None:
+    def settle(self, findings: Findings) -> None:
+        kept = self._snapshots.kept
+        if not findings.snapshots or findings.failure:
+            return None
+        doubtful = (findings.diverged or findings.late) and len(kept) > 1
+        if findings.snapshots == self._loop.team.size and not doubtful:
+            return self._confirm(findings.cut_off)
+        if self.is_unconfirmed:
+            self._snapshots.drop(kept[-1])
+        # Those that took one have given up their oldest for it.
+        if len(kept) > 1:
+            self._snapshots.drop(kept[0])
+        self.cut_off |= self.cuts_off
+        self.is_unconfirmed, self.cuts_off, self._is_asked_for = False, False, True
+        return None
+
+    def _confirm(self, cut_off: bool) -> None:
+        journal, snapshots = self._journal, self._snapshots
+        if cut_off and len(snapshots.kept) > 1:
+            snapshots.drop(snapshots.kept[0])
+        journal.past = journal.since(snapshots.kept[0].step)
+        if journal.current:
+            journal.current.micro_batches[0].edits = []
+        self._retained, self.is_unconfirmed, self.cuts_off = 0, False, False
+
+    def begin_micro_batch(self, batch: Any, context: Any, label: str, adds_to_gradients: bool) -> None:
         journal = self._journal
         gradients, self._gradients_before_gap = self._gradients_before_gap, None
         if adds_to_gradients and gradients is not None and gradients != self._gradient_sums():
             raise UnsupportedSetup(
                 f"Something changed the gradients between two micro-batches of step {self._loop.step}, where "
-                "DualRecovery cannot repeat it. Move that code to `on_after_backward` or `on_before_optimizer_step`."
+                "DualRecovery cannot repeat it. Move that code to `on_after_backward` or `on_before_optimizer_step`, "
+                "or under Guard to `before_update`."
             )
         if journal.current is None:
             own_values = Values(self._guard.state, self._guard.self_updating, on_host=False)
             journal.current = Step(self._loop.step, own_values=own_values)
         side = self._side.capture()
         set_in_gap = self._side.differences(journal.cells_at_gap, side.cells)
-        journal.current.micro_batches.append(MicroBatch(RetainedBatch(batch), label, side, set_in_gap, journal.edits))
+        recorded = MicroBatch(RetainedBatch(batch), context, label, side, set_in_gap, journal.edits)
+        journal.current.micro_batches.append(recorded)
         journal.edits, journal.running = [], True
         self._attributes.begin_micro_batch()
 
     def end_micro_batch(self, ends_step: bool) -> None:
         journal = self._journal
+        self._snapshots.finish_copies()
         self._attributes.end_micro_batch()
         journal.running, journal.cells_at_gap = False, self._side.read_cells(NOTHING)
         if ends_step:

@@ -1,7 +1,6 @@
 """The closed loop: from an alarm to a verdict, and from the verdict to an action."""
 
-import socket
-import time
+import functools
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -12,23 +11,27 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_llmft.core.errors import LLMFTWarning, UnsupportedSetup
-from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
+from lightning_llmft.core.records import Action, Alarm, Verdict
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
-from lightning_llmft.detection.scoring import is_extreme
 from lightning_llmft.engine import explain
 from lightning_llmft.engine.attributes import AttributeWatch
+from lightning_llmft.engine.council import Findings
+from lightning_llmft.engine.edits import reconcile_edits
 from lightning_llmft.engine.journal import Journal
-from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, non_finite_alarm
+from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.noise import Noise
 from lightning_llmft.engine.recorder import Recorder
 from lightning_llmft.engine.replay import Replay, self_test_failure
 from lightning_llmft.engine.rerun import Rerunner, discard_step
 from lightning_llmft.engine.rollback import Outcome, Rollback
+from lightning_llmft.engine.second_opinion import SecondOpinion
+from lightning_llmft.engine.verdicts import Verdicts
 from lightning_llmft.engine.watcher import Watcher
 from lightning_llmft.recovery.side_state import SideStateKeeper
 from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
-from lightning_llmft.recovery.stores import FolderStore, HostStore, Store
+from lightning_llmft.recovery.stores import Store, open_store
+from lightning_llmft.recovery.strikes import Strikes
 from lightning_llmft.recovery.verdict import Evidence, decide
 
 SKIP_WINDOW = 100
@@ -45,6 +48,8 @@ class RecoveryOptions:
     max_skips: int
     track: Sequence[object]
     warn_only: bool
+    strike_log: Path
+    max_strikes: int | None
 
 
 class RecoveryAbandoned(Exception):
@@ -57,98 +62,144 @@ class Recoverer(Watcher):
         self._options = options
         self._journal = journal = Journal()
         self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track)
-        folder = options.snapshot_dir
-        self.store: Store = FolderStore(folder) if folder else HostStore(options.max_host_bytes)
-        self.snapshots = snapshots = Snapshots(self.loop.state, self.store)
+        self._team = team = self.loop.team
+        self.store: Store = team.together(
+            functools.partial(open_store, options.snapshot_dir, options.max_host_bytes, team.neighbours())
+        )
+        self.snapshots = snapshots = Snapshots(self.loop.state, self.store, team)
         self._attributes = attributes = AttributeWatch(self.loop, self.sink, side)
         self.rerunner = rerunner = Rerunner(monitor, journal, side, attributes)
         self._noise = noise = Noise(self.loop, self.sink)
         self._recorder = Recorder(monitor, journal, snapshots, side, attributes, options.snapshot_every)
         self._replay = Replay(monitor, journal, snapshots, rerunner, noise)
         self._rollback = Rollback(monitor, journal, snapshots, rerunner, noise)
+        self._second_opinion = SecondOpinion(monitor, journal, side, rerunner, noise)
+        self.strikes = Strikes(options.strike_log, options.max_strikes, team)
+        self._verdicts = Verdicts(monitor, self.strikes)
         self._skips: deque[int] = deque(maxlen=options.max_skips + 1)
-        self._started = time.perf_counter()
+        self._edits_recur = False
+
+    @property
+    def is_cautious(self) -> bool:
+        """An edit would keep a fault that was not found before it. A step that follows an edit is no clean one."""
+        return self._edits_recur
 
     def wants_verified_state(self) -> bool:
         return self._recorder.is_snapshot_due()
 
-    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool) -> None:
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool, context: Any) -> None:
         self._snapshot_if_due()
-        self._recorder.begin_micro_batch(batch, label, adds_to_gradients)
+        self._recorder.begin_micro_batch(batch, context, label, adds_to_gradients)
+        if self.monitor.probes.own:
+            self.monitor.probes.own.thorough = self._is_audit_due()
 
-    def end_micro_batch(self, *, ends_step: bool) -> None:
+    def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
         self._recorder.end_micro_batch(ends_step)
         if ends_step:
+            self._recorder.cut_off |= not repeatable or self._noise.has_just_settled
             self._rollback.end_step()
-            if self._attributes.closely and self._noise.is_measured:
+            if self._attributes.closely and self._noise.is_measured and repeatable:
                 self._test_update()
 
     def open_gap(self) -> None:
         self._recorder.open_gap()
 
     def close_gap(self, edits: list[str], flips: list[str]) -> None:
-        self._recorder.note_gap(edits, rollback_follows=bool(flips))
+        self._recorder.note_gap(edits, rollback_follows=bool(flips) or not self._team.is_alone)
+        if not self._team.is_alone:
+            if spoilt := [name for name in edits if name in self.council.damage]:
+                self.guard.trusted = False
+                self.council.failure = f"your code edited {listed(spoilt)}, which was damaged."
+            self.council.damage += flips
+            return
         if flips:
-            self.on_corruption(flips)
+            self._verdicts.start_clock()
+            self._repair(flips)
         if edits:
             # Now, not at the next step: a checkpoint in between may need a rollback.
             self._snapshot_if_due()
 
-    def on_corruption(self, names: list[str]) -> None:
-        self._started = time.perf_counter()
-        self._repair(names)
-
-    def on_late_alarm(self, alarm: Alarm) -> None:
-        self._started = time.perf_counter()
-        self._follow_up(alarm)
+    def review(self) -> None:
+        self._verdicts.start_clock()
+        while (findings := self._confer(None)).concern_state:
+            self._mend(findings)
 
     def close(self) -> None:
         self.snapshots.close()
 
     def judge(self, attempt: Attempt) -> Reading | None:
-        self._started = time.perf_counter()
+        self._verdicts.start_clock()
+        self.snapshots.finish_copies()
         self._attributes.learn()
-        attempt, skip = self._settle(attempt)
+        reading, skip = self._settle(attempt)
+        self._edits_recur = not self._team.is_alone and self.council.editing_ranks > 0
         step = self._journal.current
         assert step is not None
-        step.reading, step.skipped = attempt.reading, skip
+        step.reading, step.skipped = reading, skip
         if skip:
             discard_step(self.monitor, step)
-        return None if skip else attempt.reading
+        return None if skip else reading
 
-    def _settle(self, attempt: Attempt) -> tuple[Attempt, bool]:
+    def _is_audit_due(self) -> bool:
+        every = self._options.audit_every
+        due = not self._noise.is_measured or (every is not None and self.loop.step % every == 0)
+        return due and not self._noise.is_settling
+
+    def _confer(self, attempt: Attempt | None) -> Findings:
+        recorder = self._recorder
+        findings = self.council.confer(attempt, snapshot=recorder.is_unconfirmed, cut_off=recorder.cuts_off)
+        recorder.settle(findings)
+        return findings
+
+    def _mend(self, findings: Findings) -> Attempt | None:
+        """Answers the gravest finding about the state. The next meeting brings up what is left."""
+        if findings.failure:
+            self.guard.trusted = self._team.all(self.guard.trusted) and not (findings.changed or findings.diverged)
+            self._give_up(f"step {self.loop.step}: {findings.failure}", None)
+        if findings.changed:
+            return self._repair(findings.changed)
+        if findings.diverged:
+            return self._reunite(findings.diverged)
+        assert findings.late is not None
+        self.monitor.dismiss(findings.late)
+        return self._follow_up(findings.late)
+
+    def _settle(self, attempt: Attempt) -> tuple[Reading, bool]:
         """Every rollback ends in a new attempt, which is judged from the top like the first."""
-        step, every = self.loop.step, self._options.audit_every
-        audit = not self._noise.is_measured or (every is not None and step % every == 0)
-        reported = examined = confirmed = False
+        step, audit, was_measured = self.loop.step, self._is_audit_due(), self._noise.is_measured
+        reported = examined = confirmed = asked = False
         while True:
-            if attempt.changed:
-                attempt = self._repair(attempt.changed) or attempt
+            if (findings := self._confer(attempt)).concern_state:
+                attempt = self._mend(findings) or attempt
                 continue
-            if jump := self.monitor.take_jump():
-                attempt = self._follow_up(jump) or attempt
-                continue
-            features, alarm = self.monitor.assess(step, attempt.reading)
-            if not (alarm or audit or attempt.reading.is_overflow):
+            assert findings.reading is not None
+            if not (findings.alarm or audit or findings.reading.is_overflow):
                 break
-            if alarm and not reported:
+            if (alarm := findings.alarm) and not reported:
                 self.sink.alarm(alarm, show=False)
                 reported = True
-            suspect, vote = attempt.reading, self._replay.vote(attempt, self._find_start_of_step)
+            suspect, vote = findings.reading, self._replay.vote(attempt, self._find_start_of_step)
             attempt = vote.attempt
             if attempt.changed:
                 continue
-            faulty = vote.evidence.no_two_agree or vote.evidence.one_differs
-            if faulty:
+            if faulty := vote.evidence.no_two_agree or vote.evidence.one_differs:
                 confirmed = True
                 if not alarm and not suspect.is_finite:  # it looked like a routine overflow
-                    self.sink.alarm(alarm := non_finite_alarm(step, suspect), show=False)
+                    self.sink.alarm(alarm := self._overflow_alarm(suspect), show=False)
                 self._conclude(step, alarm.reason if alarm else "a routine replay gave another result", vote.evidence)
-                features, alarm = self.monitor.assess(step, attempt.reading)
-            if alarm is None:
+                findings = self._confer(attempt)
+            if self._noise.is_measured and not was_measured:
+                was_measured, attempt = True, self._second_opinion.self_test() or attempt
+            if attempt.changed:
+                continue
+            if (alarm := findings.alarm) is None:
                 break
+            if alarm.severe and alarm.rank is not None and not asked:
+                asked, attempt = True, self._ask_others(alarm) or attempt
+                if attempt.changed:
+                    continue
             finite = alarm.kind != "non_finite"
-            if not examined and (not finite or is_extreme(features.values)) and not self._noise.is_present:
+            if not examined and (not finite or findings.is_extreme) and not self._noise.is_present:
                 # A stuck fault is reproducible too, but it also spoils steps that were healthy.
                 examined = True
                 if (outcome := self._examine(alarm)) and outcome.attempt:
@@ -156,25 +207,45 @@ class Recoverer(Watcher):
                     continue
             if not finite:
                 self._skip(alarm, attempt.reading)
-                return attempt, True
+                return self._kept(attempt, findings), True
             if not faulty:
                 self._conclude(step, alarm.reason, vote.evidence)
             break
-        self.monitor.accept(step, features, attempt.reading)
+        reading, features = self._kept(attempt, findings), findings.features
+        assert features is not None
+        self.monitor.accept(step, features, reading)
         if not confirmed:
-            self.monitor.calibrate(step, features, attempt.reading, alarm)
-        return attempt, False
+            self.monitor.calibrate(step, features, reading, findings.alarm)
+        return reading, False
+
+    @staticmethod
+    def _kept(attempt: Attempt, findings: Findings) -> Reading:
+        assert findings.reading is not None
+        return replace(attempt.reading, job=findings.reading.job)
+
+    def _overflow_alarm(self, suspect: Reading) -> Alarm:
+        ranks = self.monitor.blame.peek()
+        return self._team.broadcast(non_finite_alarm(self.loop.step, suspect), ranks[0] if ranks else 0)
+
+    def _ask_others(self, alarm: Alarm) -> Attempt | None:
+        assert alarm.rank is not None
+        is_stuck, attempt = self._second_opinion.ask(alarm.rank)
+        if is_stuck:
+            self.monitor.blame.note_ranks([alarm.rank])
+            self._conclude(alarm.step, alarm.reason, Evidence(others_disagree=True))
+        return attempt
 
     def _find_start_of_step(self) -> None:
         """An attribute that changed unnoticed is known only at the snapshot. Running from there recovers it."""
-        if self._attributes.learn_late():
+        if self._team.any(self._attributes.learn_late()):
             self._examine_from(None, self.loop.step, "earlier steps were run again for a replay")
 
     def _skip(self, alarm: Alarm, reading: Reading) -> None:
         assert self._journal.current is not None
         labels = [micro_batch.label for micro_batch in self._journal.current.micro_batches]
-        if len(labels) == len(reading.losses) and not reading.loss_is_finite:
+        if len(labels) == len(reading.losses) and not np.isfinite(reading.losses).all():
             labels = [label for label, loss in zip(labels, reading.losses, strict=True) if not np.isfinite(loss)]
+        labels = self._team.broadcast(labels, alarm.rank or 0)
         self._skips.append(alarm.step)
         recent = sum(step > alarm.step - SKIP_WINDOW for step in self._skips)
         evidence = Evidence(step_is_finite=False, skips_left=recent <= self._options.max_skips)
@@ -189,14 +260,31 @@ class Recoverer(Watcher):
         self.adopt(outcome.own)
         faults = [name for name in names if name not in outcome.own]
         if faults or not self.guard.trusted or outcome.wrong_since is not None:
-            alarm = checksum_alarm(step, faults or names)
+            alarm = self._located(checksum_alarm(step, faults or names))
             self.sink.alarm(alarm, show=False)
             self._conclude(step, alarm.reason, outcome.evidence, outcome)
         return outcome.attempt
 
+    def _reunite(self, names: list[str]) -> Attempt | None:
+        """Checksums cannot say which replica is right, but running the steps again can."""
+        replicas = self.council.replicas
+        self._rollback.mended += reconcile_edits(self.monitor, self._journal, replicas, names)
+        outcome = self._rollback.run(None, names)
+        outcome.replicas_disagreed = True
+        again = replicas.compare() if self.guard.trusted else {}
+        replicas.set_apart(meant := replicas.may_be_meant(again), meant=True)
+        faults = [name for name in names if name not in meant]
+        # What differs again is no repair. The next meeting finds it, until the rollbacks are too many.
+        if not self.guard.trusted or (faults and not any(name in again for name in faults)):
+            self.sink.alarm(alarm := self._located(divergence_alarm(self.loop.step, faults)), show=False)
+            step = alarm.step if outcome.wrong_since is None else outcome.wrong_since
+            reason = alarm.reason if step == alarm.step else f"at step {alarm.step} {alarm.reason}"
+            self._conclude(step, reason, outcome.evidence, outcome)
+        return outcome.attempt
+
     def _follow_up(self, alarm: Alarm) -> Attempt | None:
         """Answers an alarm about steps whose updates are already applied."""
-        finite = all(np.isfinite(series.values).all() for series in self.guard.seal.sizes().values())
+        finite = self._team.all(all(np.isfinite(series.values).all() for series in self.guard.seal.sizes().values()))
         finite = finite or alarm.kind != "state_jump" or np.isfinite(alarm.score)
         # With noise, past steps never come out the same. Only an absurd value is evidence enough to go back.
         comparable = not self._noise.is_present or (alarm.kind == "state_jump" and alarm.score > 1e3)
@@ -241,8 +329,8 @@ class Recoverer(Watcher):
         """The second half of the self-test: the update, with its hooks, must repeat as well."""
         self._attributes.closely = False
         if not self._noise.is_present:
-            self._started, step = time.perf_counter(), self.loop.step - 1
-            outcome = self._rollback.run(None, [])
+            self._verdicts.start_clock()
+            step, outcome = self.loop.step - 1, self._rollback.run(None, [])
             moved = self.rerunner.moved_generators
             if not self.guard.trusted or moved:
                 if moved or outcome.evidence.no_two_agree:
@@ -254,34 +342,30 @@ class Recoverer(Watcher):
         self.sink.event("self_test", None, tolerance=self._noise.tolerance)
 
     def _snapshot_if_due(self) -> None:
-        if self._recorder.is_snapshot_due():
+        if self._recorder.is_snapshot_due() and not self.council.damage:
             try:
                 self._recorder.snapshot()
             except (OSError, UnsupportedSetup) as error:
-                self._give_up(f"step {self.loop.step}: no snapshot could be taken. {error}", None)
+                self.council.failure = f"no snapshot could be taken. {error}"
+                if self._team.is_alone:
+                    self.review()
 
     def _conclude(self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None = None) -> None:
-        verdict, action = decide(evidence)
-        seconds, self._started = time.perf_counter() - self._started, time.perf_counter()
-        place = f"host {socket.gethostname()}, rank {self.loop.rank}, device {self.loop.device}"
         # A callback's flag is how people make a fault of their own strike once. That is no news after a repair.
-        doubtful = verdict == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
+        doubtful = decide(evidence)[0] == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
         unregistered = self._unregistered() + self._side.iterators() if doubtful else self.rerunner.moved_generators
-        message = f"step {step}: {reason}. " + explain.verdict(evidence, outcome, seconds, place, unregistered)
-        rank = None if verdict == Verdict.REPRODUCIBLE else self.loop.rank
-        self.sink.incident(
-            Incident(step=step, verdict=verdict, action=action, rank=rank, message=message, seconds=seconds)
-        )
-        if action == Action.STOP:
+        incident = self._verdicts.reach(step, reason, evidence, outcome, unregistered)
+        self.sink.incident(incident)
+        if incident.action == Action.STOP:
             if not evidence.state_is_finite:
                 self.guard.trusted = False
                 outcome = replace(outcome or Outcome(), start=None)
-            self._give_up(message, outcome)
+            self._give_up(incident.message, outcome, persistent=incident.verdict == Verdict.PERSISTENT)
 
-    def _give_up(self, message: str, outcome: Outcome | None) -> NoReturn:
+    def _give_up(self, message: str, outcome: Outcome | None, *, persistent: bool = False) -> NoReturn:
         if not self._options.warn_only:
             self._return_to_good_state(outcome)
-            self.stop(message)
+            self.stop(message, persistent=persistent)
         self._rollback.return_to_present()
         message += ' Going on with detection alone, because `on_unrecoverable` is "warn".'
         self.sink.event("recovery_off", None, cause=message)
@@ -297,7 +381,8 @@ class Recoverer(Watcher):
                 steps[0].own_values.put_back()
         elif snapshot := self._rollback.restore(outcome.start if outcome else None):
             steps = journal.since(snapshot.step) + steps
-            self.guard.trusted = True
+            # A stuck bit does not take the restored value.
+            self.guard.trusted = self.snapshots.is_live(snapshot)
         else:
             return
         if steps:

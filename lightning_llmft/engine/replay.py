@@ -26,7 +26,7 @@ class Replay:
     def __init__(
         self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
     ) -> None:
-        self._monitor = monitor
+        self._monitor, self._team = monitor, monitor.loop.team
         self._journal = journal
         self._snapshots = snapshots
         self._rerunner = rerunner
@@ -37,31 +37,41 @@ class Replay:
         fingerprints = [self._fingerprint(first)]
         prepare()
         with self._rerunner.excursion():
-            vote = self._collect(fingerprints)
-        if not vote.attempt.changed and not self._noise.is_measured:
+            vote = self._collect(fingerprints, [first])
+        if not (vote.attempt.changed or self._noise.is_measured or self._noise.is_settling):
             self._conclude_self_test(vote, fingerprints)
         return vote
 
-    def _collect(self, fingerprints: list[Fingerprint]) -> Vote:
-        noise, most = self._noise, MOST_ATTEMPTS
+    def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt]) -> Vote:
+        most = MOST_ATTEMPTS
         while len(fingerprints) < most:
             attempt = self._run_again()
             if attempt.changed:
                 return Vote(attempt, Evidence())
-            last = self._fingerprint(attempt)
-            fingerprints.append(last)
-            agree = [last.agrees(other, noise.tolerance) for other in fingerprints[:-1]]
-            if not any(agree) and len(fingerprints) == MOST_ATTEMPTS and noise.explains(fingerprints):
-                agree = [last.agrees(other, noise.tolerance) for other in fingerprints[:-1]]
+            attempts.append(attempt)
+            fingerprints.append(self._fingerprint(attempt))
+            agree = self._agreements(fingerprints)
+            if not any(agree) and len(fingerprints) == MOST_ATTEMPTS and self._noise.explains(fingerprints):
+                agree = self._agreements(fingerprints)
                 most += 1  # in case the last attempt was the faulty one
             if any(agree):
-                return Vote(attempt, Evidence(one_differs=not all(agree)))
-        return Vote(attempt, Evidence(no_two_agree=True))
+                break
+        if not all(agree):
+            odd, tolerance = agree.index(False), self._noise.tolerance
+            differ = not fingerprints[-1].agrees(fingerprints[odd], tolerance)
+            self._monitor.blame.compare(attempt.reading, attempts[odd].reading, tolerance, gradients_differ=differ)
+        return Vote(attempt, Evidence(one_differs=any(agree) and not all(agree), no_two_agree=not any(agree)))
+
+    def _agreements(self, fingerprints: list[Fingerprint]) -> list[bool]:
+        """Whether the last attempt agrees with each earlier one, on every rank."""
+        *earlier, last = fingerprints
+        dissent = self._team.sums([not last.agrees(other, self._noise.tolerance) for other in earlier])
+        return [not count for count in dissent]
 
     def _run_again(self) -> Attempt:
         step = self._journal.current
         assert step is not None and step.own_values is not None
-        if not step.has_edits:
+        if not self._team.any(step.has_edits_within):
             step.own_values.put_back()
             return self._rerunner.window(rewind=True)
         # The values from before the edits exist only in a snapshot.
@@ -81,11 +91,11 @@ class Replay:
     def _conclude_self_test(self, vote: Vote, fingerprints: list[Fingerprint]) -> None:
         moved = self._rerunner.moved_generators
         # A generator that leaves the loss alone and moves the gradient by round-off is as good as noise.
-        is_noise = self._noise.is_present and fingerprints[-1].has_same_losses(fingerprints[-2])
+        is_noise = self._noise.is_present and self._team.all(fingerprints[-1].has_same_losses(fingerprints[-2]))
         if vote.evidence.no_two_agree or (moved and not is_noise):
             raise self_test_failure("forward and backward pass", moved)
         reading = vote.attempt.reading
-        self._noise.is_measured = reading.is_finite and bool(reading.sizes["grad_max"].names)
+        self._noise.is_measured = self._team.all(reading.is_finite) and self._team.any(reading.sizes["grad_max"].names)
 
 
 def self_test_failure(part: str, generators: list[str]) -> UnsupportedSetup:

@@ -4,53 +4,80 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from lightning_llmft.core.team import Team
 from lightning_llmft.detection.probes import Reading, Sizes
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.journal import Journal, Step
 from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.ports import AfterBackward
 from lightning_llmft.engine.seal import Seal, Values
+from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import NOTHING, Cell, SideState, SideStateKeeper
 
 # A little below what raises an alarm: a share of the loss, a factor on any statistic, and one on a state tensor.
 _WORSE_LOSS, _WORSE_OVERALL, _WORSE_TENSOR = 0.2, 4.0, 16.0
 
 
+class Borrowed(NamedTuple):
+    """Another rank's micro-batch, with the states of its global generators."""
+
+    batch: RetainedBatch
+    generators: list[Any]
+
+
 @dataclass
 class Trace:
-    """What a run through past steps gave. It ends early at a step that damages the state or turns non-finite."""
+    """What a run through past steps gave. It ends early at a step that damages the state or turns non-finite.
 
+    Each comparison is a collective, and gives the same answer on every rank.
+    """
+
+    team: Team
     results: list[tuple[Reading, Seal]] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     turned_non_finite: bool = False
 
     @classmethod
-    def recorded(cls, steps: list[Step]) -> "Trace":
-        return cls([(step.reading, step.seal) for step in steps if step.reading and step.seal])
+    def recorded(cls, team: Team, steps: list[Step]) -> "Trace":
+        return cls(team, [(step.reading, step.seal) for step in steps if step.reading and step.seal])
+
+    def differs_here(self, other: "Trace", index: int) -> bool:
+        """On this rank alone."""
+        return self.results[index][1].sums.result() != other.results[index][1].sums.result()
 
     def first_difference(self, other: "Trace") -> int | None:
-        pairs = enumerate(zip(self.results, other.results, strict=True))
-        return next((index for index, (a, b) in pairs if a[1].sums.result() != b[1].sums.result()), None)
+        indices = range(min(len(self.results), len(other.results)))
+        return self.team.least(next((index for index in indices if self.differs_here(other, index)), None))
 
-    def excess_over(self, other: "Trace", index: int, *, by_tensor: bool) -> float:
+    def first_excess(self, other: "Trace", factor: float) -> int | None:
+        indices = range(min(len(self.results), len(other.results)))
+        return self.team.least(next((i for i in indices if self._excess(other, i, by_tensor=False) > factor), None))
+
+    def excess_over(self, other: "Trace", index: int) -> float:
         """By what factor this trace's magnitudes exceed the other's at one step. Faults that matter inflate."""
-        mine, theirs = (_sizes(*trace.results[index]) for trace in (self, other))
-        return _excess(mine, theirs, by_tensor=by_tensor)
+        return max(self.team.gather(self._excess(other, index, by_tensor=True)))
 
     def is_worse_than(self, other: "Trace") -> bool:
         """Whether this trace shows damage that the other does not, as opposed to merely other bits."""
-        for index, (mine, theirs) in enumerate(zip(self.results, other.results, strict=True)):
-            loss, other_loss = mine[0].loss or 0.0, theirs[0].loss or 0.0
-            if (
-                loss - other_loss > _WORSE_LOSS * abs(other_loss)
-                or self.excess_over(other, index, by_tensor=False) > _WORSE_OVERALL
-                or _excess(mine[1].sizes(), theirs[1].sizes(), by_tensor=True) > _WORSE_TENSOR
-            ):
-                return True
-        return False
+        return self.team.any(any(self._is_worse_at(other, index) for index in range(len(self.results))))
+
+    def _is_worse_at(self, other: "Trace", index: int) -> bool:
+        mine, theirs = self.results[index], other.results[index]
+        loss, other_loss = mine[0].loss or 0.0, theirs[0].loss or 0.0
+        return (
+            loss - other_loss > _WORSE_LOSS * abs(other_loss)
+            or self._excess(other, index, by_tensor=False) > _WORSE_OVERALL
+            or _excess(mine[1].sizes(), theirs[1].sizes(), by_tensor=True) > _WORSE_TENSOR
+        )
+
+    def _excess(self, other: "Trace", index: int, *, by_tensor: bool) -> float:
+        mine, theirs = (_sizes(*trace.results[index]) for trace in (self, other))
+        return _excess(mine, theirs, by_tensor=by_tensor)
 
 
 def _excess(mine: Sizes, theirs: Sizes, *, by_tensor: bool) -> float:
@@ -100,15 +127,16 @@ class Rerunner:
             self._present = present, [cell for cell in set_in_gap if cell not in self._attributes.late]
         present, set_in_gap = self._present
         generators = side.private_generators()
+        self._loop.parallelism.reshard()
         self.active = True
         try:
             with self._loop.reexecuting():
                 yield
         finally:
             self.active = False
-        self.moved_generators = [
+        self.moved_generators = self._loop.team.union(
             name for name, now in side.private_generators().items() if generators.get(name, now) != now
-        ]
+        )
         if not self._guard.trusted:
             return
         self._present = None
@@ -131,7 +159,7 @@ class Rerunner:
 
     def past(self, steps: list[Step], *, to_the_end: bool = False) -> Trace:
         """Runs ``steps`` with their updates. The tensors must be as they were before the first."""
-        trace = Trace()
+        trace = Trace(self._loop.team)
         self._guard.reseal()
         for step in steps:
             attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
@@ -141,7 +169,8 @@ class Rerunner:
             trace.results.append((attempt.reading, self._guard.reseal()))
             self._monitor.sink.count("rerun_steps")
             trace.damaged = attempt.changed
-            trace.turned_non_finite = bool(step.reading and step.reading.is_finite and not attempt.reading.is_finite)
+            was_finite = step.reading and step.reading.is_finite
+            trace.turned_non_finite = self._loop.team.any(was_finite and not attempt.reading.is_finite)
             if (trace.damaged or trace.turned_non_finite) and not to_the_end:
                 break
         return trace
@@ -151,6 +180,31 @@ class Rerunner:
         assert self._journal.current is not None
         self._monitor.sink.count("replays")
         return self._run(self._journal.current, rewind=rewind, update=False)
+
+    def borrowed_window(self, borrowed: list[Borrowed]) -> Reading:
+        """Runs another rank's batches in place of the open window's, and leaves the journal as it is."""
+        step, probes = self._journal.current, self._monitor.probes
+        assert step is not None and step.own_values is not None
+
+        def after_backward(loss: Tensor | None, _: bool) -> bool:
+            probes.note_loss(loss)
+            return False
+
+        self._monitor.sink.count("replays")
+        step.own_values.put_back()
+        probes.clear()
+        for own, other in zip(step.micro_batches, borrowed, strict=True):
+            self._side.restore(own.side)
+            self._side.set_generators(other.generators)
+            self._pass(other.batch.fresh_copy(self._loop.team.device), own.context, after_backward)
+        return probes.read(self._loop.state.trained(), self._loop.loss_scale())
+
+    def _pass(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
+        self._monitor.probes.attach()
+        try:
+            self._loop.run(batch, context, after_backward)
+        finally:
+            self._monitor.probes.detach()
 
     def _run(self, step: Step, *, rewind: bool, update: bool) -> Attempt:
         probes, guard = self._monitor.probes, self._guard
@@ -173,15 +227,11 @@ class Rerunner:
                 for edit in micro_batch.edits:
                     edit.put_back()
                 guard.reseal()
-            probes.attach()
-            try:
-                self._loop.run(micro_batch.batch.fresh_copy(), after_backward)
-            finally:
-                probes.detach()
+            self._pass(micro_batch.batch.fresh_copy(), micro_batch.context, after_backward)
         attempt = attempts[0] if attempts else self._monitor.observe()
         if self._journal.current is not step:
             probes.clear()
-        return Attempt(attempt.reading, changed_before_edits + attempt.changed)
+        return Attempt(attempt.reading, self._monitor.blame.share_damage(changed_before_edits + attempt.changed))
 
 
 def discard_step(monitor: Monitor, step: Step) -> None:

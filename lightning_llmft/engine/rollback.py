@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import torch
 from torch import Tensor
 
 from lightning_llmft.core.bits import differ_by_single_bits, real_values
 from lightning_llmft.core.checksum import Checksums
+from lightning_llmft.core.shards import local
 from lightning_llmft.core.state import Slot, version_of
 from lightning_llmft.core.text import listed
 from lightning_llmft.engine.journal import Journal, Step
@@ -34,6 +36,7 @@ class Outcome:
     attempt: The new pass over the open window.
     unexplained: The first step that came out differently, where its recorded result shows no damage.
     own: Tensors that proved to be changed by the recipe itself.
+    spoilt_edits: Tensors that user code edited after they went wrong.
     """
 
     evidence: Evidence = field(default_factory=Evidence)
@@ -43,13 +46,15 @@ class Outcome:
     unexplained: int | None = None
     attempt: Attempt | None = None
     own: list[str] = field(default_factory=list)
+    spoilt_edits: list[str] = field(default_factory=list)
+    replicas_disagreed: bool = False
 
 
 class Rollback:
     def __init__(
         self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
     ) -> None:
-        self._monitor, self._guard = monitor, monitor.guard
+        self._monitor, self._guard, self._team = monitor, monitor.guard, monitor.loop.team
         self._journal = journal
         self._snapshots = snapshots
         self._rerunner = rerunner
@@ -57,11 +62,13 @@ class Rollback:
         self.in_a_row: Counter[str] = Counter()
         self._struck_in_step: set[str] = set()
         self._restores = 0
+        # Edits that this rank has taken from healthy replicas.
+        self.mended: list[str] = []
 
     def end_step(self) -> None:
         """A step in which a tensor stayed whole ends its series of rollbacks."""
         self.in_a_row = Counter({name: self.in_a_row[name] for name in self._struck_in_step})
-        self._struck_in_step, self._restores = set(), 0
+        self._struck_in_step, self._restores, self.mended = set(), 0, []
 
     def run(self, start: Snapshot | None, damaged: list[str]) -> Outcome:
         """Rolls back to ``start``, or to the newest snapshot. The guard is trusted again only on success."""
@@ -75,7 +82,7 @@ class Rollback:
     def examine(self, start: Snapshot | None) -> Outcome:
         """Like ``run``, when nothing proves a fault. The present is replaced only by something better."""
         current = self._journal.current
-        if self._noise.is_present or (current and current.has_edits):
+        if self._noise.is_present or self._team.any(self._journal.edits or (current and current.has_edits)):
             return self.run(start, [])
         outcome = Outcome(start=start)
         with self._snapshots.spare(self._monitor.loop.step) as present, self._rerunner.excursion():
@@ -106,21 +113,48 @@ class Rollback:
                 damaged = trace.damaged
                 _note(outcome, state_is_wrong=True)
                 continue
+            self._find_culprit(steps, trace)
             if not self._is_confirmed(outcome, steps, trace, others):
                 damaged = []
                 continue
-            record = Trace.recorded(steps)
+            record = Trace.recorded(self._team, steps)
             index = None if self._noise.is_present else trace.first_difference(record)
             if index is not None and not record.is_worse_than(trace):
                 outcome.unexplained = steps[index].number
                 if present and not outcome.evidence.state_is_wrong and self._go_back_to(present, outcome):
                     return None
+            if index is not None and (spoilt := self._spoilt_edits(steps, trace)):
+                outcome.spoilt_edits, outcome.wrong_since = spoilt, steps[index].number
+                return _note(outcome, state_is_wrong=True, state_is_restorable=False)
             self._adopt_results(outcome, steps, trace)
             damaged = self._redo_window(outcome, damaged, sums_when_damaged)
             if not damaged:
                 self._guard.trusted = True
                 return None
             _note(outcome, state_is_wrong=True)
+
+    def _find_culprit(self, steps: list[Step], trace: Trace) -> None:
+        """Only the first step that differs can tell: the reduce has spread the fault by the next."""
+        record, tolerance = Trace.recorded(self._team, steps), self._noise.tolerance
+        if self._noise.is_present:
+            absurd = (one.first_excess(other, _INFLATED_DESPITE_NOISE) for one, other in permutations((trace, record)))
+            index = min((index for index in absurd if index is not None), default=None)
+        else:
+            index = trace.first_difference(record)
+        # Noise compounds, so past the first step it would pass for a fault.
+        if index is not None and not (tolerance and index):
+            readings = trace.results[index][0], record.results[index][0]
+            self._monitor.blame.compare(*readings, tolerance, state=trace.differs_here(record, index))
+
+    def _spoilt_edits(self, steps: list[Step], trace: Trace) -> list[str]:
+        """Ranks learn of a wrong update only after the gap that follows it, whose edits may have kept it."""
+        if self._team.is_alone:
+            return []
+        seal = steps[-1].seal
+        assert seal is not None
+        was, now = seal.sums.result(), trace.results[-1][1].sums.result()
+        edited = (name for _, values in self._journal.open_edits() for name in values.copies)
+        return self._team.union(name for name in edited if was.get(name) != now.get(name) and name not in self.mended)
 
     def _go_back_to(self, present: Snapshot, outcome: Outcome) -> bool:
         if self._snapshots.restore(present):
@@ -161,21 +195,18 @@ class Rollback:
 
     def _is_confirmed(self, outcome: Outcome, steps: list[Step], trace: Trace, others: list[Trace | None]) -> bool:
         """Whether to believe ``trace``. If not, it joins ``others``."""
-        record = Trace.recorded(steps)
+        record = Trace.recorded(self._team, steps)
         if trace.turned_non_finite:
             others.append(None)
             return False
         if self._noise.is_present:
-            if _first_absurd(trace, record) is not None:
+            if trace.first_excess(record, _INFLATED_DESPITE_NOISE) is not None:
                 others.append(None)
                 return False
             return True
         if (index := trace.first_difference(record)) is None:
             return True
-        now, then = (
-            trace.excess_over(record, index, by_tensor=True),
-            record.excess_over(trace, index, by_tensor=True),
-        )
+        now, then = trace.excess_over(record, index), record.excess_over(trace, index)
         if now > max(then, _INFLATED) and index == 0:
             # A stuck fault repeats itself, so agreement between two passes would prove nothing.
             others.append(None)
@@ -195,12 +226,16 @@ class Rollback:
 
     def _is_noise(self, record: Trace, others: list[Trace | None]) -> bool:
         """An accelerator that repeated the self-test by luck, or has a noisy update, shows it here."""
-        plausible = all(other and _first_absurd(other, record) is None for other in others)
+        plausible = all(other and other.first_excess(record, _INFLATED_DESPITE_NOISE) is None for other in others)
         return plausible and self._noise.admit_unmeasured()
 
     def _adopt_results(self, outcome: Outcome, steps: list[Step], trace: Trace) -> None:
-        record = Trace.recorded(steps)
-        index = _first_absurd(record, trace) if self._noise.is_present else trace.first_difference(record)
+        record = Trace.recorded(self._team, steps)
+        index = (
+            record.first_excess(trace, _INFLATED_DESPITE_NOISE)
+            if self._noise.is_present
+            else trace.first_difference(record)
+        )
         if index is not None:
             outcome.wrong_since = steps[index].number
             _note(outcome, state_is_wrong=True)
@@ -220,19 +255,21 @@ class Rollback:
         before = Values(state, suspects, on_host=True).copies
         marks = {name: (slot.tensor, version_of(slot.tensor)) for name, slot in state.slots().items()}
         start_values = Values(state, [*suspects, *self._guard.self_updating], on_host=True)
+        sums_before = self._guard.sums
         attempt = self._rerunner.window(rewind=not outcome.steps)
         slots, now = state.slots(), self._guard.sums
-        own = [
+        own = self._team.union(
             name
             for name in attempt.changed
             if name in suspects
+            and (self._team.is_alone or now.get(name) != sums_before.get(name))
             and _is_own_change(
                 slots.get(name),
                 before.get(name),
                 marks.get(name),
                 repeats=self._noise.is_present or not self._noise.is_measured or now.get(name) == earlier.get(name),
             )
-        ]
+        )
         if own:
             self._guard.self_updating.update(own)
             self._journal.current.own_values = start_values
@@ -246,15 +283,10 @@ def _note(outcome: Outcome, **findings: object) -> None:
     outcome.evidence = replace(outcome.evidence, **findings)  # type: ignore[arg-type]
 
 
-def _first_absurd(trace: Trace, other: Trace) -> int | None:
-    indices = range(len(trace.results))
-    return next((i for i in indices if trace.excess_over(other, i, by_tensor=False) > _INFLATED_DESPITE_NOISE), None)
-
-
 def _is_own_change(slot: Slot | None, before: Tensor | None, mark: tuple[Tensor, int] | None, repeats: bool) -> bool:
     if slot is None or before is None or mark is None:
         return True  # hardware neither creates nor removes tensors
-    after = slot.tensor.detach()
+    after = local(slot.tensor).detach()
     if slot.kind == "buffer":
         is_counter = after.numel() == 1 or not after.is_floating_point()
         seen_by_torch = slot.tensor is not mark[0] or version_of(slot.tensor) != mark[1]

@@ -12,6 +12,7 @@ from lightning_llmft.core.bits import bit_field, bit_mask, words
 from lightning_llmft.core.checksum import Checksums, checksum, checksums
 from lightning_llmft.core.names import matching
 from lightning_llmft.core.pending import Pending
+from lightning_llmft.core.shards import local
 from lightning_llmft.core.state import Slot, TrainingState, version_of
 from lightning_llmft.detection.probes import Sizes, measure_state
 from lightning_llmft.recovery.snapshots import overwrite
@@ -35,8 +36,12 @@ class Values:
         self.names = list(names)
         slots = state.slots() if self.names else {}
         self._declared = state.declared_buffers() if self.names else set()
-        live = {name: slots[name].tensor.detach() for name in self.names if name in slots}
+        live = {name: local(slots[name].tensor).detach() for name in self.names if name in slots}
         self.copies = {name: old.to("cpu" if on_host else old.device, copy=True) for name, old in live.items()}
+
+    def forget(self, name: str) -> None:
+        self.names = [other for other in self.names if other != name]
+        self.copies.pop(name, None)
 
     def put_back(self) -> None:
         slots = self._state.slots() if self.names else {}
@@ -46,7 +51,7 @@ class Values:
             if name not in self.copies:
                 if slot.kind == "buffer":
                     slot.clear_buffer(self._declared)
-            elif (tensor := overwrite(slot, self.copies[name], slot.tensor.device)) is not slot.tensor:
+            elif (tensor := overwrite(slot, self.copies[name], local(slot.tensor).device)) is not slot.tensor:
                 slot.container[slot.key] = tensor
 
 
@@ -116,7 +121,7 @@ class StateGuard:
         return edits + [PARAMETER_GROUPS] * (self._groups != self._group_layout()), flips
 
     def _is_flip(self, name: str, slot: Slot, before: Checksums) -> bool:
-        tensor = slot.tensor.detach()
+        tensor = local(slot.tensor).detach()
         plain = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.layout == torch.strided
         if name not in before or not plain:
             return False

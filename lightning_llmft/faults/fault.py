@@ -11,7 +11,9 @@ from lightning_llmft.core.bits import BIT_FIELDS
 
 MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")
-SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
+ONE_PROCESS_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
+SITES = (*ONE_PROCESS_SITES, "communication")
+STAGES = ("before_reduce", "after_reduce")
 KINDS = ("transient", "intermittent", "permanent")
 BIT_CORRUPTIONS = ("flip", "stuck_at_0", "stuck_at_1")
 CORRUPTIONS = (*BIT_CORRUPTIONS, "zero", "random")
@@ -25,7 +27,8 @@ class Fault:
 
     Args:
         site: ``activation`` (a module's output), ``activation_grad`` (the gradient of that output),
-            ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes) or ``loss``.
+            ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes), ``loss``, or
+            ``communication`` (a gradient on its way between ranks).
         step: ``trainer.global_step`` before that step's update.
         rate: In place of ``step``: the chance that a new fault of this description arises at each step.
         micro_batch: Position in the accumulation window.
@@ -46,6 +49,8 @@ class Fault:
         kind: ``transient`` strikes once. ``permanent`` strikes in every pass from then on; in stored state
             it holds the bit at its flipped value. ``intermittent`` strikes once, then by chance in each pass.
         probability: That chance.
+        rank: The rank that is struck. A sharded tensor is struck in that rank's part.
+        stage: For ``communication``: ``before_reduce`` strikes what the rank sends, and ``after_reduce`` what it gets.
     """
 
     site: str
@@ -64,6 +69,8 @@ class Fault:
     bit_count: int = 1
     kind: str = "transient"
     probability: float = 0.5
+    rank: int | None = None
+    stage: str = "before_reduce"
 
     def __post_init__(self) -> None:
         with Problems("Fault") as problems:
@@ -77,6 +84,11 @@ class Fault:
             problems.integer("element", self.element, 0, optional=True)
             problems.integer("count", self.count, 1)
             problems.positive("probability", self.probability, 1)
+            problems.integer("rank", self.rank, 0, optional=True)
+            problems.one_of("stage", self.stage, STAGES)
+            problems.require(
+                self.stage != "after_reduce" or self.site == "communication", "`stage` applies only to 'communication'"
+            )
             problems.one_of("region", self.region, REGIONS)
             if not callable(self.corruption):
                 problems.one_of("corruption", self.corruption, CORRUPTIONS)
@@ -92,8 +104,8 @@ class Fault:
             else:
                 problems.require(False, f"`bits` must be a position or one of {BIT_FIELDS}, got {self.bits!r}")
             for name, sites in (
-                ("module", MODULE_SITES + PARAMETER_SITES),
-                ("parameter", PARAMETER_SITES),
+                ("module", (*MODULE_SITES, *PARAMETER_SITES, "communication")),
+                ("parameter", (*PARAMETER_SITES, "communication")),
                 ("state", ("optimizer_state", "update")),
             ):
                 value = getattr(self, name)
@@ -109,7 +121,8 @@ class Fault:
         window = f", micro-batch {self.micro_batch}" if self.micro_batch else ""
         attempt = f", attempt {self.attempt}" if self.attempt else ""
         target = self.parameter or self.module
-        return f"{self.site} at {when}{window}{attempt}" + (f" in {target}" if target else "")
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return f"{self.site} at {when}{window}{attempt}{rank}" + (f" in {target}" if target else "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,3 +147,4 @@ class Flip:
     mask: int
     old: float
     new: float
+    rank: int = 0

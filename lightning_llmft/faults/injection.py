@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_llmft.core.compiled import compiled_modules
-from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.core.outputs import with_main_output
+from lightning_llmft.core.parallel import Parallelism, on_own_gradient, put_first
+from lightning_llmft.core.shards import local, map_local
+from lightning_llmft.core.team import Team
 from lightning_llmft.faults import targets
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, Fault, Flip
 from lightning_llmft.faults.strike import Strike
@@ -23,7 +26,11 @@ class Injection:
     """Strikes a model on a clock of its own.
 
     ``tick`` moves the clock once for each new micro-batch. ``begin_pass`` is called whenever a forward pass
-    starts, for whatever reason, so re-executed steps meet the hardware as it is now.
+    starts, for whatever reason, so re-executed steps meet the hardware as it is now. Every rank runs the same
+    hooks, so that all build the same graph, and only one changes bits.
+
+    Attributes:
+        struck: The faults that have struck here, or that are another rank's to report.
     """
 
     def __init__(
@@ -31,7 +38,9 @@ class Injection:
         faults: Sequence[Fault],
         seed: int,
         model: nn.Module,
-        optimizers: list[Optimizer],
+        optimizers: Sequence[Optimizer],
+        parallelism: Parallelism,
+        team: Team,
         earlier: Sequence[Flip],
         on_flips: Callable[[list[Flip]], None],
     ) -> None:
@@ -39,6 +48,8 @@ class Injection:
         self._seed = seed
         self._model = model
         self._optimizers = optimizers
+        self._parallelism, self._team = parallelism, team
+        self.struck = {flip.fault for flip in earlier}
         self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
@@ -48,11 +59,21 @@ class Injection:
         self._modules = {
             index: targets.modules_for(fault, model) for index, fault in enumerate(faults) if fault.site in MODULE_SITES
         }
+        parallelism.reshard()
         for fault in faults:
-            if fault.site in PARAMETER_SITES:
+            self._check_ranks(fault)
+            if fault.site in (*PARAMETER_SITES, "communication"):
                 targets.parameters_for(fault, model)  # a bad pattern fails now, not hours into the run
+        self._aliases = targets.tied_names(model)
         self._compiled = compiled_modules(model) if self._modules else set()
         self._strikes = self._resume(earlier)
+
+    def _check_ranks(self, fault: Fault) -> None:
+        size, parallelism = self._team.size, self._parallelism
+        if fault.rank is not None and fault.rank >= size:
+            raise ConfigurationError(f"Fault ({fault}): `rank` must be below {size}, the number of ranks in this job.")
+        if fault.site == "communication" and (parallelism.deepspeed or not parallelism.reduces_gradients):
+            raise UnsupportedSetup(f"Fault ({fault}) needs gradients that DDP or FSDP reduces over two or more ranks.")
 
     def install(self) -> None:
         """Must precede the model's first call: compiled code ignores hooks that come later."""
@@ -88,15 +109,40 @@ class Injection:
     def begin_pass(self) -> None:
         self.disarm()
         self._attempt += 1
+        self._parallelism.reshard()
         self._armed = [strike for strike in self._strikes if self._is_due(strike)]
+        self.struck.update(strike.index for strike in self._armed if not strike.is_here)
         for strike in list(self._armed):
             if strike.fault.site in MODULE_SITES:
                 strike.target = strike.draw("target").choice(list(self._modules[strike.index]))
             elif strike.fault.site in ("weight", "optimizer_state"):
                 self._strike_stored(strike)
-            elif strike.fault.site == "weight_grad" and (weight := self._parameter(strike)) is not None:
-                handle = weight.register_hook(functools.partial(self._at_gradient, strike))
-                self._pass_hooks.callback(handle.remove)
+            elif strike.fault.site in ("weight_grad", "communication") and self._parameter(strike) is not None:
+                self._parallelism.watch_weights(functools.partial(self._hook_gradient, strike), self._pass_hooks)
+
+    def _hook_gradient(self, strike: Strike, name: str, weight: Tensor) -> None:
+        if name not in self._aliases.get(strike.target, [strike.target]):
+            return
+        if strike.fault.site == "weight_grad":
+            handle = weight.register_hook(functools.partial(self._at_gradient, strike))
+            handle = handle if weight.is_leaf else put_first(handle)
+        else:
+            handle = on_own_gradient(weight, functools.partial(self._at_reduce, strike))
+        self._pass_hooks.callback(handle.remove)
+
+    def _at_reduce(self, strike: Strike, gradient: Tensor) -> None:
+        def strike_result() -> None:
+            if (weight := self._parameter(strike)) is not None and weight.grad is not None:
+                self._flip(strike, weight.grad, strike.target)
+
+        if strike.spent or not self._parallelism.will_reduce:
+            return
+        if strike.fault.stage == "before_reduce":
+            self._flip(strike, gradient, strike.target)
+        else:
+            # Queued from the queue, so that it runs after the callback in which DDP or FSDP awaits the result.
+            later = torch.autograd.Variable._execution_engine.queue_callback
+            later(lambda: later(strike_result))
 
     def end_forward(self, loss: Tensor | None) -> Tensor | None:
         for strike in self._armed:
@@ -135,14 +181,15 @@ class Injection:
         return random.Random(f"{self._seed}/{index}/{step}/arises").random() < fault.rate
 
     def _new_strike(self, index: int, step: int) -> Strike:
-        return Strike(self._faults[index], index, step, key=f"{self._seed}/{index}/{step}")
+        return Strike(self._faults[index], index, step, f"{self._seed}/{index}/{step}", self._team)
 
     def _is_due(self, strike: Strike) -> bool:
         fault, now = strike.fault, (self._step, self._micro_batch, self._attempt)
         start = (strike.step, fault.micro_batch, fault.attempt)
         if fault.kind == "transient":
-            # The update comes after the window's last pass, however many passes there are.
-            waits = fault.site == "update" and now > start
+            # The update, and under `no_sync` the reduce, come with the window's last pass.
+            waits = fault.site in ("update", "communication") and now > start
+            waits = waits and (fault.site == "update" or self._attempt == fault.attempt)
             return not strike.spent and (now == start or waits)
         if fault.kind == "intermittent" and strike.has_struck:
             return now >= start and strike.draw(f"recurs/{now}").random() < fault.probability
@@ -161,6 +208,9 @@ class Injection:
                 for name, weight in candidates.items()
                 if targets.optimizer_tensors(fault, weight, self._optimizers)
             }
+        if fault.site != "weight_grad" and (fault.site != "communication" or fault.stage == "after_reduce"):
+            # FSDP1 may leave a rank no part of a parameter.
+            candidates = {name: weight for name, weight in candidates.items() if _part_of(weight).numel()}
         if candidates and strike.target not in candidates:
             strike.target = strike.draw("target").choice(list(candidates))
         return candidates.get(strike.target)
@@ -173,13 +223,13 @@ class Injection:
             key = strike.draw("state").choice(list(state))
             self._flip(strike, state[key], f"{strike.target}[{key}]")
         else:
-            self._flip(strike, weight, strike.target)
+            self._flip(strike, _part_of(weight), strike.target)
 
     def _output_hook(self, name: str, target: nn.Module, key: int) -> Callable[[nn.Module, Any, Any], Any]:
         def hook(module: nn.Module, _: Any, output: Any) -> Any:
             # A deep copy of the model shares this hook, and is not the hardware under test.
             if module is target and (torch.compiler.is_compiling() or self._is_aimed_at(name)):
-                return with_main_output(output, lambda tensor: tap(tensor, key, False))
+                return with_main_output(output, lambda whole: map_local(whole, lambda part: tap(part, key, False)))
             return output
 
         return hook
@@ -197,7 +247,7 @@ class Injection:
         if strike.spent:
             return gradient
         struck = gradient.clone()
-        self._flip(strike, struck._values() if struck.is_sparse else struck, strike.target)
+        self._flip(strike, struck, strike.target)
         return struck
 
     def _after_update(self, *_: Any) -> None:
@@ -212,12 +262,20 @@ class Injection:
             "micro_batch": self._micro_batch,
             "attempt": self._attempt,
             "site": strike.fault.site,
+            "rank": strike.rank,
             "target": target,
             "dtype": str(tensor.dtype).removeprefix("torch."),
         }
-        if changes := strike.corrupt(tensor):
+        changes = strike.corrupt(tensor._values() if tensor.is_sparse else tensor)
+        if changes:
+            self.struck.add(strike.index)
             self._on_flips([Flip(**place, **change._asdict()) for change in changes])
 
 
 def _lasts(strike: Strike) -> bool:
     return strike.fault.kind != "transient"
+
+
+def _part_of(weight: Tensor) -> Tensor:
+    """What this rank stores of a parameter. ZeRO 3 keeps that beside it."""
+    return local(getattr(weight, "ds_tensor", weight))

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lightning_llmft.core.bits import bit_field, bit_mask, words
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.shards import local
+from lightning_llmft.core.team import Team
 from lightning_llmft.faults.fault import Fault
 
 # The output of one matrix instruction on a GPU.
@@ -26,13 +28,15 @@ class Change(NamedTuple):
 class Strike:
     """A fault that arose at ``step``. Its draws depend on ``key`` alone, so a resumed run repeats them."""
 
-    def __init__(self, fault: Fault, index: int, step: int, key: str) -> None:
+    def __init__(self, fault: Fault, index: int, step: int, key: str, team: Team) -> None:
         self.fault = fault
         self.index = index
         self.step = step
         self.target = ""
         self.has_struck = False
         self._key = key
+        self.rank = self.draw("rank").randrange(team.size) if fault.rank is None else fault.rank
+        self.is_here = self.rank == team.rank
         self._held: Tensor | None = None
 
     def draw(self, purpose: str) -> random.Random:
@@ -44,7 +48,10 @@ class Strike:
 
     def corrupt(self, tensor: Tensor) -> list[Change]:
         """Changes ``tensor``'s own memory, and returns the elements that now differ."""
-        tensor = torch.atleast_1d(tensor.data)
+        if not self.is_here:
+            self.has_struck = True
+            return []
+        tensor = torch.atleast_1d(local(tensor).data)
         if not (elements := self._elements(tensor)):
             return []
         position = tuple(torch.from_numpy(axis) for axis in np.unravel_index(elements, tuple(tensor.shape)))

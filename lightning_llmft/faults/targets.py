@@ -1,5 +1,7 @@
 """From a fault's patterns to the modules and parameters that it may strike."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -41,7 +43,15 @@ def parameters_for(fault: Fault, model: nn.Module) -> dict[str, Tensor]:
     return {name: known[name] for name in reversed(first_names.values())}
 
 
-def optimizer_tensors(fault: Fault, weight: Tensor, optimizers: list[Optimizer]) -> dict[str, Tensor]:
+def tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """Every name of each parameter, by each of them."""
+    names: dict[int, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(weight), []).append(plain_name(name))
+    return {name: every for every in names.values() for name in every}
+
+
+def optimizer_tensors(fault: Fault, weight: Tensor, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
     """The optimizer's tensors for ``weight`` that the fault may strike. Counters only when it names them."""
     state = {
         str(key): value

@@ -1,13 +1,17 @@
 """Pads token sequences into batches, in an order that repeats and resumes."""
 
+import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_llmft.core.errors import LLMFTWarning
 
 IGNORED = -100  # The label that the loss leaves out.
 
@@ -32,28 +36,44 @@ def collate(samples: list[Sample]) -> Batch:
     }
 
 
-class ResumableLoader(DataLoader[Sample]):
-    """Continues in mid-epoch. Lightning saves and restores the state of a loader that has one."""
+class ResumableLoader(StatefulDataLoader[Sample]):
+    """Continues in mid-epoch. Lightning saves and restores the state of a loader that has one.
+
+    torchdata's own state knows no epoch, and fits only the same number of workers.
+    """
 
     trainer: Trainer | None = None
     _epoch = 0
     _served = 0
-    _restored: tuple[int, int] | None = None
+    _restored: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         if self.trainer and isinstance(self.sampler, DistributedSampler):
             # The epoch that Lightning hands to samplers is one too high after some resumes.
             self._epoch = self.trainer.current_epoch
             self.sampler.set_epoch(self._epoch)
-        epoch, served = self._restored or (self._epoch, 0)
-        self._served, self._restored = served if epoch == self._epoch else 0, None
-        for batch in islice(super().__iter__(), self._served, None):
+        state, self._restored = self._restored or {}, None
+        self._served = passed_over = state["served"] if state.get("epoch") == self._epoch else 0
+        if 0 < self._served < len(self):
+            if state.get("layout") == self._layout():
+                super().load_state_dict(state["position"])
+                passed_over = 0
+            elif state.get("layout", self._layout())[:2] != self._layout()[:2]:
+                message = "The number of ranks or the batch size has changed, so this epoch repeats or skips samples."
+                warnings.warn(message, LLMFTWarning, stacklevel=2)
+        return self._counted(islice(super().__iter__(), passed_over, None))
+
+    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
             self._served += 1
             yield batch
 
-    def state_dict(self) -> dict[str, int]:
-        epoch, served = self._restored or (self._epoch, self._served)
-        return {"epoch": epoch, "served": served}
+    def _layout(self) -> list[int | None]:
+        return [getattr(self.sampler, "num_replicas", 1), self.batch_size, self.num_workers]
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._restored = state["epoch"], state["served"]
+    def state_dict(self) -> dict[str, Any]:
+        position = {"layout": self._layout(), "position": super().state_dict()} if self._served else {}
+        return self._restored or {"epoch": self._epoch, "served": self._served, **position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored = state_dict

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.team import Team
 from lightning_llmft.finetune.batches import IGNORED, Batch
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_model, load_tokenizer
 from lightning_llmft.finetune.text_data import TextData
@@ -88,6 +90,12 @@ class CausalLM(LightningModule):
                 f"`tokenizer` is not the model's: pass tokenizer={name!r}",
             )
 
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:  # under ModelParallelStrategy
+            from lightning_llmft.finetune.sharding import shard
+
+            shard(self.model, self.device_mesh)
+
     def forward(self, batch: Batch) -> torch.Tensor:
         """The mean loss over the batch's labelled tokens."""
         return self.model(**batch, use_cache=False).loss
@@ -125,6 +133,8 @@ class CausalLM(LightningModule):
         checkpoint["random_state"] = {"cpu": torch.get_rng_state()}
         if self.device.type == "cuda":
             checkpoint["random_state"]["cuda"] = torch.cuda.get_rng_state(self.device)
+        if self.trainer.world_size > 1:  # batches of other lengths draw other amounts
+            checkpoint["random_states"] = Team(self.device, self.trainer.world_size).gather(checkpoint["random_state"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("hyper_parameters", {})
@@ -135,7 +145,8 @@ class CausalLM(LightningModule):
             )
         # load_from_checkpoint has no trainer: it starts a new run, which follows the caller's seed.
         if self._trainer is not None:
-            self._random_state = checkpoint.get("random_state", {})
+            states = checkpoint.get("random_states") or [checkpoint.get("random_state", {})]
+            self._random_state = states[self.global_rank % len(states)]
 
     def on_train_start(self) -> None:
         state, self._random_state = self._random_state, {}
@@ -145,7 +156,25 @@ class CausalLM(LightningModule):
             torch.cuda.set_rng_state(state["cuda"].cpu(), self.device)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Writes the model, with any adapters merged, and its tokenizer into a new or empty folder."""
+        """Writes the model, with any adapters merged, and its tokenizer into a new or empty folder.
+
+        After a fit on several ranks, rank 0 writes. If the weights are sharded, every rank must call this.
+        """
+        strategy = self._trainer.strategy if self._trainer else None
+        if getattr(strategy, "zero_stage_3", False):
+            raise ConfigurationError("Under ZeRO 3 the weights are in the last checkpoint: run its zero_to_fp32.py.")
+        if strategy and isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
+            from lightning_llmft.finetune.sharding import whole_weights
+
+            assert strategy.model is not None
+            whole = whole_weights(strategy.model)
+            if self.global_rank == 0:
+                unsharded = CausalLM(self.hparams["model"], lora_rank=self.hparams["lora_rank"])
+                unsharded.load_state_dict(whole)
+                unsharded.save_pretrained(folder)
+            return
+        if self.global_rank != 0:
+            return
         folder = Path(folder).expanduser()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigurationError(f"{folder} exists already. Save the model in a new or empty folder.")

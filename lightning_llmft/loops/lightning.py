@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_llmft.core.state import TrainingState
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.ports import AfterBackward
-from lightning_llmft.engine.recoverer import Recoverer
+from lightning_llmft.loops.host import warn_of_refused_checkpoint
 from lightning_llmft.loops.lightning_hooks import CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
+from lightning_llmft.loops.lightning_host import LightningHost, own_module, parallelism_of
+from lightning_llmft.loops.lightning_restarts import Positions, Requeue
 from lightning_llmft.loops.lightning_state import LightningSources
-from lightning_llmft.loops.lightning_support import refusal, several_passes
 from lightning_llmft.loops.patching import wrap
+from lightning_llmft.loops.run_state import loss_scale, training_state
+from lightning_llmft.loops.support import common_problems, refusal, several_passes
+from lightning_llmft.recovery.checkpoints import seal_checkpoint
 from lightning_llmft.recovery.side_state import Sources
 
 
@@ -35,59 +37,53 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def on_teardown(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Runs ``action`` when the fit ends. Unlike the `teardown` hook, also after an error and its checkpoint."""
+class LightningLoop(LightningHost):
+    """``stop_depth`` is how many steps a stop may go back."""
 
-    def tear_down(original: Callable[[], None]) -> None:
-        unwrap()
-        try:
-            action()
-        finally:
-            original()
-
-    unwrap = wrap(trainer, "_teardown", tear_down)
-
-
-def logger_step(trainer: Trainer) -> int:
-    """The step under which Lightning's loggers file what happens now."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-class LightningLoop:
-    def __init__(self, trainer: Trainer, observers: Sequence[object], folder: Path) -> None:
-        self._trainer: Any = trainer
-        self._folder = folder
+    def __init__(self, trainer: Trainer, observers: Sequence[object], stop_depth: int) -> None:
+        super().__init__(trainer)
         self._user_code = UserCode(trainer, observers)
         self._optimization = self._trainer.fit_loop.epoch_loop.automatic_optimization
         self._run_batch = self._optimization.run
         self._save = trainer.save_checkpoint
-        self.state = TrainingState(trainer.lightning_module, lambda: trainer.optimizers)
-        self._sources = LightningSources(trainer, self._user_code)
+        self._positions = Positions(trainer, stop_depth)
+        module, self.parallelism = trainer.lightning_module, parallelism_of(trainer)
+        self.state = training_state(module, lambda: trainer.optimizers, self.parallelism)
+        self._sources = LightningSources(trainer, self._user_code, self.state, self.parallelism)
         self.sources: Sources = self._sources
         self.is_reexecuting = False
+        self._between_steps = True
         self._after_backward: AfterBackward
         self._engine: Engine
         self._result: Any = None
 
-    @property
-    def step(self) -> int:
-        return self._trainer.global_step
-
-    @property
-    def rank(self) -> int:
-        return self._trainer.global_rank
-
-    @property
-    def device(self) -> torch.device:
-        return self._trainer.strategy.root_device
+    def recovery_problems(self) -> list[str]:
+        module, problems = self._trainer.lightning_module, []
+        if not module.automatic_optimization:
+            problems.append(
+                "manual optimization, where the update cannot be told from the forward pass: use automatic "
+                "optimization, or a Fabric loop with Guard"
+            )
+        if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+            problems.append(
+                "`training_step(dataloader_iter)`, whose batches cannot be recorded: use `training_step(batch, "
+                "batch_idx)`"
+            )
+        return problems + common_problems(self.state, self.parallelism)
 
     def loss_scale(self) -> Tensor | None:
-        scale = getattr(getattr(self._trainer.precision_plugin, "scaler", None), "_scale", None)
-        return None if scale is None else scale.reshape(())
+        return loss_scale(getattr(self._trainer.precision_plugin, "scaler", None), self.parallelism)
 
-    def attach(self, engine: Engine, exits: ExitStack, on_refused_checkpoint: Callable[[object], None]) -> None:
+    def attach(self, engine: Engine, exits: ExitStack) -> None:
         trainer, self._engine = self._trainer, engine
         user_code, epoch_loop = self._user_code, trainer.fit_loop.epoch_loop
+
+        requeue = Requeue(trainer, engine, exits)
+
+        def advance(original: Callable[..., None], *args: Any) -> None:
+            requeue.answer(between_steps=self._between_steps)
+            self._positions.note()
+            original(*args)
 
         def validate(original: Callable[[], Any]) -> Any:
             engine.verify(user_code_follows=True)
@@ -100,10 +96,13 @@ class LightningLoop:
         def save_checkpoint(original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
             if self.is_reexecuting:
                 return  # a step that saves has done so the first time
-            if engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS)):
+            # After an error the other ranks may never come.
+            deserted = trainer.interrupted and not self.team.is_alone
+            if engine.is_trusted if deserted else engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS)):
                 original(filepath, *args, **kwargs)
+                seal_checkpoint(Path(filepath), self.step, self.team)
             else:
-                on_refused_checkpoint(filepath)
+                warn_of_refused_checkpoint(filepath)
 
         def observe(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             known = set(epoch_loop._results)
@@ -112,6 +111,7 @@ class LightningLoop:
 
         wrappers: list[tuple[object, str, Callable[..., Any]]] = [
             *((observer, hook, observe) for observer, hook in user_code.observing_hooks()),
+            (epoch_loop, "advance", advance),
             (epoch_loop.val_loop, "run", validate),
             (trainer.fit_loop, "on_advance_end", end_epoch),
             (trainer, "save_checkpoint", save_checkpoint),
@@ -132,7 +132,7 @@ class LightningLoop:
 
     def _run_live(self, _: object, optimizer: Any, batch_idx: int, kwargs: Any) -> dict[str, Any]:
         trainer, engine = self._trainer, self._engine
-        ends_step = not trainer.fit_loop._should_accumulate()
+        ends_step = self._between_steps = not trainer.fit_loop._should_accumulate()
         engine.begin_micro_batch(
             (batch_idx, kwargs),
             f"batch {batch_idx} of epoch {trainer.current_epoch}",
@@ -162,7 +162,7 @@ class LightningLoop:
         def compute_and_judge(*args: Any, **options: Any) -> Any:
             nonlocal calls
             calls += 1
-            if calls > 1 and isinstance(self._engine.responder, Recoverer):
+            if calls > 1 and self._engine.recovers:
                 raise refusal([several_passes(optimizer)])
             self._result = compute(*args, **options)
             if calls == 1:
@@ -178,7 +178,7 @@ class LightningLoop:
         closure.closure = compute_and_judge
         return closure
 
-    def run(self, batch: Any, after_backward: AfterBackward) -> None:
+    def run(self, batch: Any, context: None, after_backward: AfterBackward) -> None:
         batch_idx, kwargs = batch
         results = self._trainer.fit_loop.epoch_loop._results
         results.batch, results.batch_size, results.dataloader_idx = kwargs["batch"], None, None
@@ -191,8 +191,8 @@ class LightningLoop:
         with ExitStack() as exits:
             for owner, name, value in (
                 (self, "is_reexecuting", True),
-                (trainer.state, "stage", RunningStage.TRAINING),
-                (trainer, "profiler", PassThroughProfiler()),
+                (trainer.state, "stage", own_module(trainer, "trainer.states").RunningStage.TRAINING),
+                (trainer, "profiler", own_module(trainer, "profilers").PassThroughProfiler()),
                 (trainer.lightning_module, "_current_fx_name", None),
                 *((results, name, None) for name in ("batch", "batch_size", "dataloader_idx")),
             ):
@@ -207,8 +207,10 @@ class LightningLoop:
                 yield
 
     def save_checkpoint(self) -> Path:
-        path = self._folder / f"llmft-last-good-step={self.step}.ckpt"
-        self._save(path, weights_only=False)
+        path = self.folder / f"llmft-last-good-step={self.step}.ckpt"
+        with self._positions.rewound():
+            self._save(path, weights_only=False)
+        seal_checkpoint(path, self.step, self.team)
         return path
 
     # Under manual optimization only detection runs. Whatever follows an update in `training_step` is a gap.

@@ -4,22 +4,24 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch import callbacks as builtin
-from lightning.pytorch.callbacks.spike import SpikeDetection
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_llmft.loops.lightning_host import own_module
+from lightning_llmft.loops.support import names_callback
+
 # They look and never touch. Their hooks are muted during re-execution.
-OBSERVERS = (
-    builtin.Checkpoint,
-    builtin.DeviceStatsMonitor,
-    builtin.EarlyStopping,
-    builtin.LearningRateMonitor,
-    builtin.ModelSummary,
-    builtin.ProgressBar,
-    builtin.ThroughputMonitor,
-    builtin.Timer,
-    SpikeDetection,
+_OBSERVERS = (
+    "Checkpoint",
+    "DeviceStatsMonitor",
+    "EarlyStopping",
+    "LearningRateMonitor",
+    "ModelSummary",
+    "ProgressBar",
+    "SpikeDetection",
+    "ThroughputMonitor",
+    "Timer",
 )
+_HOMES = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 STEP_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 BATCH_HOOKS = (
@@ -40,30 +42,33 @@ class UserCode:
     def __init__(self, trainer: Trainer, observers: Sequence[object]) -> None:
         self._trainer: Any = trainer
         self._observers = observers
+        self._built_in = tuple(getattr(own_module(trainer, "callbacks"), name) for name in _OBSERVERS)
 
     def is_declared_observer(self, callback: object) -> bool:
         return any(names_callback(observer, callback) for observer in self._observers)
 
     def observers(self) -> list[Callback]:
-        return [c for c in self._trainer.callbacks if isinstance(c, OBSERVERS) or self.is_declared_observer(c)]
+        return [c for c in self._trainer.callbacks if isinstance(c, self._built_in) or self.is_declared_observer(c)]
 
     def step_callbacks(self) -> list[Callback]:
         """The callbacks that take part in a step, and so run again with it."""
         observers = self.observers()
-        return [c for c in self._trainer.callbacks if c not in observers and _overrides(c, STEP_HOOKS)]
+        return [c for c in self._trainer.callbacks if c not in observers and self._overrides(c, STEP_HOOKS)]
 
     def gap_callbacks(self) -> list[Callback]:
         """The callbacks that run only between steps."""
         others = self.observers() + self.step_callbacks()
-        return [c for c in self._trainer.callbacks if c not in others and _overrides(c, BATCH_HOOKS + EPOCH_HOOKS)]
+        return [c for c in self._trainer.callbacks if c not in others and self._overrides(c, BATCH_HOOKS + EPOCH_HOOKS)]
 
     def observing_hooks(self) -> list[tuple[Callback, str]]:
-        return [(c, hook) for c in self.observers() for hook in STEP_HOOKS if _overrides(c, [hook])]
+        return [(c, hook) for c in self.observers() for hook in STEP_HOOKS if self._overrides(c, [hook])]
 
     def runs_in(self, hooks: Sequence[str]) -> bool:
         trainer = self._trainer
         callbacks = (callback for callback in trainer.callbacks if not self.is_declared_observer(callback))
-        return any(_overrides(owner, hooks) for owner in (trainer.lightning_module, trainer.datamodule, *callbacks))
+        return any(
+            self._overrides(owner, hooks) for owner in (trainer.lightning_module, trainer.datamodule, *callbacks)
+        )
 
     def runs_between_batches(self) -> bool:
         trainer = self._trainer
@@ -78,25 +83,17 @@ class UserCode:
     def runs_between_epochs(self) -> bool:
         return self.runs_in(EPOCH_HOOKS) or bool(self._trainer.reload_dataloaders_every_n_epochs)
 
-
-def names_callback(observer: object, callback: object) -> bool:
-    """An observer is given as the callback itself, its class, or its class's name."""
-    if isinstance(observer, str):
-        return any(observer in (kind.__name__, f"{kind.__module__}.{kind.__name__}") for kind in type(callback).mro())
-    return observer is callback or (isinstance(observer, type) and isinstance(callback, observer))
-
-
-def _overrides(owner: object, hooks: Iterable[str]) -> bool:
-    for hook in hooks:
-        if (method := getattr(owner, hook, None)) is None:
-            continue
-        home = getattr(method, "__module__", None) or ""
-        inherited = home.endswith((".callbacks.callback", ".core.hooks", ".core.module", ".core.datamodule"))
-        if home.startswith("lightning.") and (inherited or isinstance(owner, OBSERVERS)):
-            continue
-        if not home.startswith("lightning_llmft.callbacks."):
-            return True
-    return False
+    def _overrides(self, owner: object, hooks: Iterable[str]) -> bool:
+        for hook in hooks:
+            if (method := getattr(owner, hook, None)) is None:
+                continue
+            home = getattr(method, "__module__", None) or ""
+            inherited = home.endswith((".callbacks.callback", ".core.hooks", ".core.module", ".core.datamodule"))
+            if home.startswith(_HOMES) and (inherited or isinstance(owner, self._built_in)):
+                continue
+            if not home.startswith("lightning_llmft.callbacks."):
+                return True
+        return False
 
 
 def _may_use_the_model(loader: object) -> bool:

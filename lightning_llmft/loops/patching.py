@@ -16,6 +16,12 @@ class _Wrapper:
             return self.__wrapped__(*args, **kwargs)
         return self._around(self.__wrapped__, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """A learning-rate scheduler looks for the mark that it left on ``optimizer.step``."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def remove(self) -> None:
         """A wrapper that others have wrapped in turn stays as a pass-through until they are gone."""
         self._removed = True

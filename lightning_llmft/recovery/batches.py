@@ -27,7 +27,8 @@ class RetainedBatch:
 
     def __init__(self, batch: Any) -> None:
         self.size = 0
-        self._devices: dict[int, torch.device] = {}
+        # Pairs, since the ids of the tensors do not survive the way to another rank.
+        self._homes: list[tuple[Tensor, torch.device]] = []
         try:
             with _CopyTensorsWith(self._to_host):
                 self._batch = copy.deepcopy(batch)
@@ -37,13 +38,15 @@ class RetainedBatch:
                 "and the like out of batches, or use FaultDetector alone."
             ) from error
 
-    def fresh_copy(self) -> Any:
-        with _CopyTensorsWith(lambda tensor: _copy_to(tensor, self._devices[id(tensor)])):
+    def fresh_copy(self, accelerator: torch.device | None = None) -> Any:
+        """Tensors go back where they were. ``accelerator`` takes the place of another rank's."""
+        homes = {id(held): home if home.type == "cpu" else accelerator or home for held, home in self._homes}
+        with _CopyTensorsWith(lambda tensor: _copy_to(tensor, homes[id(tensor)])):
             return copy.deepcopy(self._batch)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         held = _copy_to(tensor, torch.device("cpu"))
-        self._devices[id(held)] = tensor.device
+        self._homes.append((held, tensor.device))
         self.size += held.nbytes if held.layout == torch.strided else 0
         return held
 

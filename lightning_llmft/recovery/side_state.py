@@ -111,7 +111,8 @@ class SideStateKeeper:
         self._tracked: list[object] = []
         self._registered: list[object] = []
         devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-        self._registers = [*global_generators(devices), training_modes(model)]
+        self._generators = global_generators(devices)
+        self._registers = [*self._generators, training_modes(model)]
         for item in track:
             self._track(model, item)
 
@@ -169,6 +170,14 @@ class SideStateKeeper:
         for cell in {**state.cells, **dict.fromkeys(self._cells())} if only is None else only:
             cell.write(self._value(state.cells, cell))
         for register, value in state.registers:
+            register.write(value)
+
+    def generators(self, state: SideState) -> list[Any]:
+        """The states of the global generators within ``state``."""
+        return [value for _, value in state.registers[: len(self._generators)]]
+
+    def set_generators(self, states: list[Any]) -> None:
+        for register, value in zip(self._generators, states, strict=False):
             register.write(value)
 
     def differences(self, before: Cells, after: Cells) -> list[Cell]:

@@ -1,7 +1,7 @@
 """Checksummed copies of the training state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,9 @@ from torch import Tensor
 from lightning_llmft.core.bits import dense_parts
 from lightning_llmft.core.checksum import Checksums, checksum, checksums
 from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.core.shards import local, wrapper_of
 from lightning_llmft.core.state import Slot, TrainingState
+from lightning_llmft.core.team import Team
 from lightning_llmft.recovery.stores import Store
 
 # One to restore, and an older one in case that is damaged. More would retain batches without bound.
@@ -25,6 +27,7 @@ class _Copy:
     checksum: int
     device: torch.device
     size: int
+    distribute: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,13 @@ class Snapshot:
 
 
 class Snapshots:
-    """The newest two snapshots, oldest first. Tensors that did not change are shared between them."""
+    """The newest two snapshots, oldest first. Tensors that did not change are shared between them.
 
-    def __init__(self, state: TrainingState, store: Store) -> None:
+    Each rank keeps its own shards. Where one rank's copy fails, the others hear of it and act alike.
+    """
+
+    def __init__(self, state: TrainingState, store: Store, team: Team) -> None:
+        self._team = team
         self._state = state
         self._store = store
         self.kept: list[Snapshot] = []
@@ -66,14 +73,25 @@ class Snapshots:
         constant = sum(_size(slot.tensor) for slot in slots.values()) - weights - moments
         size = constant + KEPT * (weights + moments + coming)
         on_host = all(weight.is_cpu for weight in trained)
-        self._store.require(size, also_on_host=weights + coming if on_host else 0)
+        self._team.together(lambda: self._store.require(size, also_on_host=weights + coming if on_host else 0))
         return size
 
-    def take(self, step: int, sums: Checksums) -> None:
-        """Copies the live state, which the caller has verified to have the checksums ``sums``."""
+    def take(self, step: int, sums: Checksums, changed_by_passes: Collection[str] | None = None) -> None:
+        """Copies the live state, which the caller has verified to have the checksums ``sums``.
+
+        Given ``changed_by_passes``, the other tensors may be copied during the next pass, until ``finish_copies``.
+        """
         while len(self.kept) >= KEPT:
             self.drop(self.kept[0])
-        self.kept.append(self._copy(step, sums))
+        self.kept.append(self._copy(step, sums, changed_by_passes))
+
+    def finish_copies(self) -> None:
+        self._store.finish_copies()
+
+    def is_live(self, snapshot: Snapshot) -> bool:
+        """Whether the live state of every rank has this snapshot's bits."""
+        live = checksums({name: slot.tensor for name, slot in self._state.slots().items()}).result()
+        return self._team.all(all(live.get(name) == held.checksum for name, held in snapshot.copies.items()))
 
     @contextmanager
     def spare(self, step: int) -> Iterator[Snapshot | None]:
@@ -84,14 +102,14 @@ class Snapshots:
         except (OSError, UnsupportedSetup):
             spare = None
         try:
-            yield spare
+            yield spare if self._team.all(spare) else None
         finally:
             self._spare = None
             if spare:
                 self._release(spare)
                 self._store.trim()
 
-    def _copy(self, step: int, sums: Checksums) -> Snapshot:
+    def _copy(self, step: int, sums: Checksums, changed_by_passes: Collection[str] | None = None) -> Snapshot:
         slots = self._state.slots()
         previous = self.kept[-1].copies if self.kept else {}
         copies = {name: held for name, held in previous.items() if sums.get(name) == held.checksum}
@@ -100,7 +118,9 @@ class Snapshots:
         held = {id(one): one.size for snapshot in self.kept for one in snapshot.copies.values()}
         self._store.require(sum(held.values()) + sum(map(_size, fresh.values())))
         for name, tensor in fresh.items():
-            copies[name] = _Copy(self._store.put(tensor), sums[name], tensor.device, _size(tensor))
+            still = changed_by_passes is not None and name not in changed_by_passes and slots[name].kind != "buffer"
+            handle = self._store.put(part := local(tensor), overlap=still)
+            copies[name] = _Copy(handle, sums[name], part.device, _size(tensor), wrapper_of(tensor))
         names = {id(slot.tensor): name for name, slot in slots.items()}
         layouts = [
             {owner: _map_leaves(entry, lambda leaf: _placeholder(leaf, names)) for owner, entry in state.items()}
@@ -124,13 +144,16 @@ class Snapshots:
         slots = self._state.slots()
         live = checksums({name: slot.tensor for name, slot in slots.items()}).result()
         needed = {name: held for name, held in snapshot.copies.items() if live.get(name) != held.checksum}
-        if damaged := [name for name, held in needed.items() if not self._is_intact(held)]:
+        self.finish_copies()
+        if damaged := self._team.union(name for name, held in needed.items() if not self._is_intact(held)):
             return damaged
         tensors = {name: slot.tensor for name, slot in slots.items()}
         for name, held in needed.items():
             saved = self._store.get(held.handle)
             assert saved is not None
-            tensors[name] = overwrite(slots.get(name), saved, held.device)
+            slot = slots.get(name)
+            tensor = overwrite(slot, saved, held.device)
+            tensors[name] = tensor if slot and tensor is slot.tensor else held.distribute(tensor)
             if name in snapshot.places:
                 container, key = snapshot.places[name]
                 container[key] = tensors[name]
@@ -156,9 +179,9 @@ class Snapshots:
 def overwrite(slot: Slot | None, saved: Tensor, device: torch.device) -> Tensor:
     """Gives the slot's tensor the saved value, keeping its identity where possible, and returns it."""
     if slot is not None:
-        live = slot.tensor
-        if live.shape == saved.shape and live.dtype == saved.dtype and live.layout == torch.strided:
-            live.data.copy_(saved)
+        live, part = slot.tensor, local(slot.tensor)
+        if part.shape == saved.shape and part.dtype == saved.dtype and part.layout == torch.strided:
+            part.data.copy_(saved)
             return live
         if slot.kind == "parameter":
             live.data = saved.to(device, copy=True)

@@ -1,5 +1,6 @@
 """Where snapshots keep their tensors: host memory or a folder."""
 
+import contextlib
 import itertools
 import shutil
 import tempfile
@@ -21,8 +22,11 @@ _HEADROOM = 0.8
 class Store(Protocol):
     place: str
 
-    def put(self, tensor: Tensor) -> Any:
-        """Copies a tensor and returns a handle."""
+    def put(self, tensor: Tensor, *, overlap: bool = False) -> Any:
+        """Copies a tensor and returns a handle. With ``overlap``, it must not change before ``finish_copies``."""
+
+    def finish_copies(self) -> None:
+        """Whatever the device does from now on comes after the copies. The host does not wait."""
 
     def get(self, handle: Any) -> Tensor | None:
         """The copy, or ``None`` if it is gone."""
@@ -38,25 +42,65 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
+def open_store(folder: Path | None, limit: int | None, neighbours: int) -> Store:
+    """``neighbours`` counts the ranks that share this host's memory and disks."""
+    return FolderStore(folder, neighbours) if folder else HostStore(limit, neighbours)
+
+
 class HostStore:
-    """Reuses its buffers, because fresh pages cost more than the copy."""
+    """Reuses its buffers, because fresh pages cost more than the copy. A GPU's go to pinned ones, unawaited."""
 
     place = "host memory"
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit
+    def __init__(self, limit: int | None, neighbours: int = 1) -> None:
+        self._limit, self._neighbours = limit, neighbours
         self._free: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = {}
         self._held = 0
+        self._spare_room = self._planned = 0
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._overlapping: set[torch.device] = set()
+        self._unawaited: set[torch.device] = set()
 
-    def put(self, tensor: Tensor) -> Tensor:
+    def put(self, tensor: Tensor, *, overlap: bool = False) -> Tensor:
+        tensor = tensor.detach()
         if tensor.layout != torch.strided:
-            return tensor.detach().to("cpu", copy=True)
-        if spare := self._free.get((tensor.shape, tensor.dtype)):
-            return spare.pop().copy_(tensor.detach())
-        self._held += tensor.nbytes
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+            return tensor.to("cpu", copy=True)
+        spare = self._free.get((tensor.shape, tensor.dtype))
+        buffer = spare.pop() if spare else self._allocate(tensor)
+        if not tensor.is_cuda:
+            return buffer.copy_(tensor)
+        device = tensor.device
+        stream = torch.cuda.current_stream(device)
+        if overlap:
+            side = self._side_streams.get(device) or self._side_streams.setdefault(device, torch.cuda.Stream(device))
+            side.wait_stream(stream)
+            tensor.record_stream(stream := side)
+            self._overlapping.add(device)
+        self._unawaited.add(device)
+        with torch.cuda.stream(stream):
+            return buffer.copy_(tensor, non_blocking=True)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        self._held += like.nbytes
+        # The pinned allocator rounds up to a power of two, which the check at the start did not count on.
+        rounded = 1 << max(like.nbytes - 1, 0).bit_length()
+        if like.is_cuda and self._spare_room >= rounded - like.nbytes:
+            self._spare_room -= rounded - like.nbytes
+            with contextlib.suppress(RuntimeError):  # over the limit on locked memory
+                return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+    def finish_copies(self) -> None:
+        while self._overlapping:
+            device = self._overlapping.pop()
+            torch.cuda.current_stream(device).wait_stream(self._side_streams[device])
+
+    def _await_copies(self) -> None:
+        while self._unawaited:
+            torch.cuda.synchronize(self._unawaited.pop())
 
     def get(self, handle: Tensor) -> Tensor:
+        self._await_copies()
         return handle
 
     def release(self, handle: Tensor) -> None:
@@ -64,13 +108,15 @@ class HostStore:
             self._free.setdefault((handle.shape, handle.dtype), []).append(handle)
 
     def require(self, size: int, also_on_host: int = 0) -> None:
-        room = self._held + max(0, int(_HEADROOM * available_host_memory()) - also_on_host)
+        room = self._held + max(0, int(_HEADROOM * available_host_memory()) // self._neighbours - also_on_host)
         if size > (room := room if self._limit is None else min(room, self._limit)):
             raise UnsupportedSetup(
                 f"DualRecovery needs {byte_size(size)} of host memory for snapshots, and may use "
                 f"{byte_size(room)}. Keep them on disk with DualRecovery(snapshot_dir=...), give the job more "
                 "memory (and raise `max_host_gb` if you set it), or use FaultDetector alone."
             )
+        self._planned = max(self._planned, size)
+        self._spare_room = room - self._planned
 
     def trim(self) -> None:
         self._held -= sum(buffer.nbytes for buffers in self._free.values() for buffer in buffers)
@@ -83,7 +129,8 @@ class HostStore:
 class FolderStore:
     """Raw bytes in a private subfolder, which is removed at the end. Snapshots do not outlive a run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, neighbours: int = 1) -> None:
+        self._neighbours = neighbours
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(prefix="llmft-snapshots-", dir=folder))
@@ -93,7 +140,10 @@ class FolderStore:
         self._numbers = itertools.count()
         self._held = 0
 
-    def put(self, tensor: Tensor) -> Any:
+    def finish_copies(self) -> None:
+        pass
+
+    def put(self, tensor: Tensor, *, overlap: bool = False) -> Any:
         if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         path = self._folder / f"{next(self._numbers)}.bin"
@@ -119,7 +169,7 @@ class FolderStore:
             self._held -= shape.numel() * dtype.itemsize
 
     def require(self, size: int, also_on_host: int = 0) -> None:
-        if size > (room := self._held + shutil.disk_usage(self._folder).free):
+        if size > (room := self._held + shutil.disk_usage(self._folder).free // self._neighbours):
             raise UnsupportedSetup(
                 f"DualRecovery needs {byte_size(size)} of {self.place} for snapshots, and {byte_size(room)} is "
                 "free. Choose another `snapshot_dir`, or use FaultDetector alone."

@@ -16,6 +16,8 @@ class Evidence:
         no_two_agree: Every attempt gave another result.
         rollbacks_in_a_row: For the worst tensor, counting the one that it needs now.
         rerun_is_faulty: Steps that were healthy come out wrong when they are run again.
+        others_disagree: Other ranks get another result from the same batch.
+        strikes: The faults of one device, if they are more than allowed.
         state_is_wrong: A checksum is wrong, or running past steps again gave other checksums.
         state_is_restorable: An intact snapshot exists.
         one_differs: Two attempts agree and another does not.
@@ -27,6 +29,8 @@ class Evidence:
     no_two_agree: bool = False
     rollbacks_in_a_row: int = 0
     rerun_is_faulty: bool = False
+    others_disagree: bool = False
+    strikes: int = 0
     state_is_wrong: bool = False
     state_is_restorable: bool = True
     one_differs: bool = False
@@ -37,7 +41,10 @@ class Evidence:
 
 def decide(evidence: Evidence) -> tuple[Verdict, Action]:
     """The first row that fits applies."""
-    if evidence.no_two_agree or evidence.rerun_is_faulty or evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW:
+    stuck = (
+        evidence.rerun_is_faulty or evidence.others_disagree or evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW
+    )
+    if evidence.no_two_agree or stuck or evidence.strikes:
         return Verdict.PERSISTENT, Action.STOP
     if evidence.state_is_wrong:
         return Verdict.CORRUPT_STATE, Action.ROLLBACK if evidence.state_is_restorable else Action.STOP

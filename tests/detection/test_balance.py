@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.detection.balance import WHOLE_MODEL, Balance
 from lightning_llmft.detection.probes import Probes, Series
 
@@ -64,5 +65,5 @@ def test_a_slope_is_the_derivative_by_the_tensors_scale(sparse):
     scale = torch.ones((), requires_grad=True)
     [expected] = torch.autograd.grad(model[1:](scale * model[0](tokens)).sum(), scale)
     (8 * model(tokens).sum()).backward()
-    slopes = Probes(model).read(dict(model.named_parameters()), torch.tensor(8.0)).slopes
+    slopes = Probes(model, Parallelism(model)).read(dict(model.named_parameters()), torch.tensor(8.0)).slopes
     assert slopes.by_name()["0.weight"] == pytest.approx(expected.item(), rel=1e-4)

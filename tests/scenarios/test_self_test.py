@@ -2,7 +2,6 @@
 
 import random
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -207,9 +206,3 @@ def test_refused_by_name_while_detection_works(model, name, advice):
     assert healthy.alarms == []
     run = fit([FaultInjector([weight_fault(3), gradient_fault(5)]), FaultDetector()], model, steps=6)
     assert {(3, "checksum"), (5, "statistics")} <= {(alarm.step, alarm.kind) for alarm in run.alarms}
-
-
-def test_several_processes_are_refused():
-    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
-    with pytest.raises(UnsupportedSetup, match=r"DDPStrategy.*devices=1"):
-        FaultDetector().setup(trainer, TinyLM(), "fit")

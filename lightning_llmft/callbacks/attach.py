@@ -1,0 +1,57 @@
+"""The callbacks in transformers' Trainer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_llmft.callbacks.session import Session
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.loops.patching import wrap
+from lightning_llmft.loops.runtimes import accelerate_team
+
+
+def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
+    """Runs every later ``trainer.train()`` under the callbacks. It takes ``transformers.Trainer`` and its subclasses.
+
+    Checkpoints carry the callbacks' state and checksums, and ``resume_from_checkpoint=True`` takes the newest good one.
+    """
+    if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
+        raise ConfigurationError(
+            f"attach: `trainer` must be a transformers.Trainer, got {type(trainer).__name__}. A Lightning Trainer "
+            "takes the callbacks itself, and a hand-written loop takes them through Guard."
+        )
+    if vars(trainer).get("_has_llmft"):
+        raise ConfigurationError("attach: this Trainer has its callbacks already. Pass them all in one call.")
+    from lightning_llmft.loops.huggingface import HuggingFaceLoop
+    from lightning_llmft.loops.huggingface_checkpoints import checkpoint_to_resume, keep_checkpoints
+
+    team = accelerate_team(trainer.accelerator)
+    session: Session[HuggingFaceLoop] = Session("attach", callbacks, trainer.callback_handler.callbacks, team)
+    observers = session.recovery.observers if session.recovery else ()
+
+    def verify_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        session.verify()
+        return original(*args, **kwargs)
+
+    def finish_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        session.finish()
+        return original(*args, **kwargs)
+
+    def train(original: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def training_step(step: Callable[..., Any], model: Any, *batch: Any, **options: Any) -> Any:
+            with session.running(lambda: HuggingFaceLoop(trainer, model, observers, save)) as loop:
+                return loop.training_step(step, model, *batch, **options)
+
+        session.reset()
+        checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, team)
+        with ExitStack() as exits:
+            save = keep_checkpoints(trainer, session, team, exits)
+            exits.callback(wrap(trainer, "training_step", training_step))
+            exits.callback(wrap(trainer, "_evaluate", verify_first))
+            exits.callback(wrap(trainer.callback_handler, "on_epoch_end", verify_first))
+            exits.callback(wrap(trainer.callback_handler, "on_train_end", finish_first))
+            exits.callback(session.stop)
+            return original(checkpoint, *args, **kwargs)
+
+    wrap(trainer, "train", train)
+    trainer._has_llmft = True

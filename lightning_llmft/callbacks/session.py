@@ -1,0 +1,138 @@
+"""The callbacks outside Lightning, where nobody calls their hooks or saves their state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, TypeVar
+
+from lightning_llmft.callbacks.assembly import check_together, protect
+from lightning_llmft.callbacks.base import LLMFTCallback, only_one
+from lightning_llmft.callbacks.dual_recovery import DualRecovery
+from lightning_llmft.callbacks.fault_detector import FaultDetector
+from lightning_llmft.callbacks.fault_injector import FaultInjector
+from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.callbacks.output import EventLog
+from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.team import Team
+from lightning_llmft.loops.host import warn_of_refused_checkpoint
+from lightning_llmft.loops.stepped import SteppedLoop
+
+STATE_VERSION = 1
+L = TypeVar("L", bound=SteppedLoop)
+
+
+class Session(Generic[L]):
+    """The loop starts with the first micro-batch, when the framework has set up and loaded everything.
+
+    It starts afresh after a load or an error, since neither leaves anything to roll back to.
+    """
+
+    def __init__(self, owner: str, callbacks: Sequence[object], others: Sequence[object], team: Team) -> None:
+        with Problems(owner) as problems:
+            problems.list_of("callbacks", callbacks, LLMFTCallback, "lightning_llmft's callbacks")
+        self.team = team
+        self.recovery, self._injector = only_one(callbacks, DualRecovery), only_one(callbacks, FaultInjector)
+        self._detector = only_one(callbacks, FaultDetector) or (FaultDetector() if self.recovery else None)
+        self._extractor = only_one(callbacks, FeatureExtractor) or (FeatureExtractor() if self._detector else None)
+        check_together(self._detector, self.recovery, others)
+        every = (self._injector, self._extractor, self._detector, self.recovery)
+        self._callbacks: list[LLMFTCallback] = [callback for callback in every if callback]
+        self.loop: L | None = None
+        self._exits = ExitStack()
+        self.reset()
+
+    @property
+    def step(self) -> int:
+        return self.loop.step if self.loop else self._step
+
+    def reset(self) -> None:
+        self._step = 0
+        for callback in self._callbacks:
+            callback._reset()
+
+    @contextmanager
+    def running(self, make_loop: Callable[[], L]) -> Iterator[L]:
+        try:
+            yield self.loop or self._start(make_loop())
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start(self, loop: L) -> L:
+        self.loop, exits, detector = loop, self._exits, self._detector
+        loop.install(exits)
+        if self._injector:
+            log = EventLog(loop, detector.event_log if detector else None)
+            state = loop.state
+            loop.injection = self._injector._install(
+                state.model, state.optimizers, loop.parallelism, loop.team, log, exits
+            )
+        if self._extractor:
+            protect(loop, self._extractor, detector, self.recovery, exits)
+        return loop
+
+    def stop(self) -> None:
+        """Takes off every hook and wrapper. It needs no other rank."""
+        self._step, self.loop = self.step, None
+        self._exits.close()
+
+    def verify(self) -> bool:
+        if (loop := self.loop) is None:
+            return True
+        with self.running(lambda: loop):
+            return loop.verify()
+
+    def finish(self) -> None:
+        """A normal end, on every rank."""
+        if self.loop:
+            self.verify()
+            if self._injector:
+                self._injector._share_flips(self.team)
+            self.leave()
+
+    def leave(self) -> None:
+        """An end at which the other ranks may be gone."""
+        try:
+            if self._injector:
+                self._injector._warn_of_missed(self.step)
+        finally:
+            self.stop()
+
+    # What the framework's checkpoints need.
+
+    def may_save(self, path: object) -> bool:
+        if self.loop and self.loop.is_reexecuting:
+            return False  # a step that saves has done so the first time
+        if not (is_good := self.verify()):
+            warn_of_refused_checkpoint(path)
+        return is_good
+
+    def shared_state(self) -> dict[str, Any]:
+        if self._injector:
+            self._injector._share_flips(self.team)
+        return self.state()
+
+    def state(self) -> dict[str, Any]:
+        callbacks = {callback.state_key: callback.state_dict() for callback in self._callbacks}
+        return {"version": STATE_VERSION, "global_step": self.step, "callbacks": callbacks}
+
+    def load_state(self, state: dict[str, Any] | None) -> None:
+        """``None`` stands for a checkpoint that was made without the callbacks."""
+        self.stop()
+        if state is None:
+            return
+        if not isinstance(state, dict) or state.get("version") != STATE_VERSION:
+            found = state.get("version") if isinstance(state, dict) else None
+            raise ConfigurationError(
+                f"The checkpoint holds lightning_llmft state of version {found!r}, and this release reads version "
+                f"{STATE_VERSION}. Upgrade lightning-llmft."
+            )
+        self.reset()
+        self._step = state["global_step"]
+        for callback in self._callbacks:
+            if callback.state_key in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][callback.state_key])
+
+    def note_unverified(self, path: object) -> None:
+        if self._detector and self.team.rank == 0:
+            self._detector._note_unverified(path)

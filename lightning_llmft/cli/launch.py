@@ -1,0 +1,58 @@
+"""The size of the job, as torchrun, `fabric run`, `accelerate launch` or srun has started it."""
+
+import os
+from typing import Any, NamedTuple
+
+from lightning_llmft.core.errors import ConfigurationError
+
+
+class Launch(NamedTuple):
+    nodes: int
+    devices: int
+
+
+def launched_as() -> Launch | None:
+    """``None`` where no launcher has started several processes. The Trainer would ignore one that has."""
+    environment = os.environ
+    if "LOCAL_WORLD_SIZE" in environment:
+        ranks, devices = int(environment.get("WORLD_SIZE", 1)), int(environment["LOCAL_WORLD_SIZE"])
+    elif "SLURM_STEP_NUM_TASKS" in environment and "LOCAL_RANK" not in environment:
+        ranks = int(environment["SLURM_STEP_NUM_TASKS"])
+        devices = -(-ranks // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
+    else:
+        return None
+    if ranks % devices:
+        raise ConfigurationError(f"The launcher has started {ranks} processes, which are not equally many a node.")
+    return Launch(ranks // devices, devices) if ranks > 1 else None
+
+
+def fit_to_launcher(trainer: Any) -> None:
+    """Sets the sizes in the `trainer` section of a config."""
+    if launch := launched_as():
+        for key, size in (("devices", launch.devices), ("num_nodes", launch.nodes)):
+            given = getattr(trainer, key)
+            if (len(given) if isinstance(given, list) else given) in (size, str(size)):
+                continue
+            if given not in (1, -1, "1", "-1", "auto"):
+                raise ConfigurationError(f"`trainer.{key}` is {given}, but the launcher has {size}. Leave it out.")
+            setattr(trainer, key, size)
+    # The launcher's flags reach a script as variables, which only Fabric reads.
+    for key, variable, default in (("accelerator", "LT_ACCELERATOR", "auto"), ("precision", "LT_PRECISION", None)):
+        if getattr(trainer, key) == default and variable in os.environ:
+            setattr(trainer, key, os.environ[variable])
+    if trainer.strategy == "auto":
+        trainer.strategy = os.environ.get("LT_STRATEGY", "auto")
+    if getattr(trainer.strategy, "class_path", "").endswith("ModelParallelStrategy"):
+        # Lightning's default is tensor parallelism within each node, which CausalLM has no plan for.
+        sizes = trainer.strategy.init_args
+        if (sizes.data_parallel_size, sizes.tensor_parallel_size) == ("auto", "auto"):
+            if not str(trainer.devices).isdecimal():
+                raise ConfigurationError(
+                    "With ModelParallelStrategy, use a launcher, or give `trainer.devices` a number."
+                )
+            sizes.data_parallel_size, sizes.tensor_parallel_size = int(trainer.devices) * trainer.num_nodes, 1
+
+
+def is_child_of_lightning() -> bool:
+    """Lightning kills rank 0 when one of the ranks that it has started fails, and the exit code with it."""
+    return launched_as() is None and os.environ.get("LOCAL_RANK", "0") != "0"

@@ -1,0 +1,79 @@
+"""Comparing the checksums of ranks that should hold the same values."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from lightning_llmft.core.checksum import Checksums
+from lightning_llmft.core.text import listed
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.seal import StateGuard
+
+# Small enough that sums over two million ranks stay exact in a float64.
+_DIGEST_RANGE = 2**32
+# A warm-up may keep weights still for a step or two, which hides what a recipe never keeps equal.
+_EARLY_UPDATES = 3
+
+
+class Replicas:
+    """Attributes:
+    updates: Applied since protection began.
+    """
+
+    def __init__(self, loop: Loop, sink: Sink, guard: StateGuard) -> None:
+        self._loop, self._sink, self._guard, self._team = loop, sink, guard, loop.team
+        self.updates = 0
+        self._apart: set[str] = set()
+        self._partial: set[str] = set()
+        weights = {name: slot.tensor for name, slot in loop.state.model_slots().items() if slot.kind == "parameter"}
+        keys = {name: key for name, weight in weights.items() if (key := loop.parallelism.replica_key(name, weight))}
+        layouts = self._team.gather(dict(keys.values()))
+        peers = {
+            (kind, part): tuple(rank for rank, layout in enumerate(layouts) if layout.get(kind) == part)
+            for kind, part in set(keys.values())
+        }
+        self._groups = {name: peers[key] for name, key in keys.items() if len(peers[key]) > 1}
+
+    def group_of(self, name: str) -> tuple[int, ...]:
+        """The ranks whose tensor of this name must equal this rank's."""
+        owner = name.partition("[")[0]
+        return () if name in self._apart or owner in self._guard.self_updating else self._groups.get(owner, ())
+
+    def digest(self) -> int:
+        """This rank's term of a sum that is 0 if, and by a wide margin only if, all replicas agree."""
+        totals: Counter[tuple[int, ...]] = Counter()
+        for name, value in self._guard.sums.items() if self._groups else ():
+            totals[self.group_of(name)] += value
+        totals.pop((), None)
+        rank = self._team.rank
+        return sum(
+            total % _DIGEST_RANGE * (1 - len(group) if rank == group[0] else 1) for group, total in totals.items()
+        )
+
+    def compare(self) -> dict[str, list[int]]:
+        """The tensors on which replicas disagree, each with the ranks that a majority outvotes."""
+        own = {name: value for name, value in self._guard.sums.items() if self.group_of(name)}
+        everyone: list[Checksums] = self._team.gather(own)
+        mine = []
+        for name in own:
+            values = {rank: everyone[rank].get(name) for rank in self.group_of(name)}
+            common, votes = Counter(values.values()).most_common(1)[0]
+            if votes < len(values):
+                losers = [rank for rank, value in values.items() if value != common]
+                mine.append((name, tuple(losers) if 2 * votes > len(values) else (), None in values.values()))
+        found: dict[str, list[int]] = {}
+        for name, outvoted, is_partial in self._team.union(mine):
+            found.setdefault(name, []).extend(outvoted)
+            if is_partial:
+                self._partial.add(name)
+        return found
+
+    def may_be_meant(self, names: Iterable[str]) -> list[str]:
+        """Those that a recipe may never have kept equal. DDP leaves no such doubt about what all ranks hold."""
+        early, whole = self.updates <= _EARLY_UPDATES, self._loop.parallelism.has_whole_replicas
+        return [name for name in names if name in self._partial or (early and not whole)]
+
+    def set_apart(self, names: list[str], *, meant: bool) -> None:
+        self._apart.update(names)
+        if names and meant:
+            message = f"the ranks keep different values of {listed(names)}, so those are not compared."
+            self._sink.event("replicas_apart", f"step {self._loop.step}: {message}", tensors=names[:20])

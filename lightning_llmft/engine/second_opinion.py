@@ -1,0 +1,84 @@
+"""Running one rank's batch on all ranks. A replay cannot tell stuck hardware from bad data, but this can."""
+
+import pickle
+
+from lightning_llmft.core.text import listed
+from lightning_llmft.detection.probes import Reading
+from lightning_llmft.engine.blame import own_work_differs
+from lightning_llmft.engine.journal import Journal
+from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.noise import Noise
+from lightning_llmft.engine.rerun import Borrowed, Rerunner
+from lightning_llmft.recovery.side_state import SideStateKeeper
+
+# A severe alarm is a hundred times a record, so hardware that caused it is off by much more than this.
+_FAR_APART = 9.0
+
+
+class SecondOpinion:
+    """Attributes:
+    is_possible: Whether every rank holds the whole model, and computes the same from the same batch.
+    """
+
+    def __init__(
+        self, monitor: Monitor, journal: Journal, side: SideStateKeeper, rerunner: Rerunner, noise: Noise
+    ) -> None:
+        self._monitor, self._team = monitor, monitor.loop.team
+        self._journal = journal
+        self._side = side
+        self._rerunner = rerunner
+        self._noise = noise
+        self.is_possible = monitor.loop.parallelism.has_whole_replicas
+
+    def ask(self, suspect: int) -> tuple[bool, Attempt | None]:
+        """Whether ``suspect`` alone gets another result from its batch, and the new pass over the window."""
+        odd, attempt = self._odd_ranks(suspect, _FAR_APART)
+        return odd == [suspect], attempt
+
+    def self_test(self) -> Attempt | None:
+        """A step may depend on its rank, through a private generator, say. Then differences prove nothing."""
+        odd, attempt = self._odd_ranks(0, self._noise.tolerance)
+        if odd:
+            self._switch_off(
+                f"the same batch gave other results on rank {listed(map(str, odd))} than on the others. Either the "
+                "step depends on its rank, or that device is faulty"
+            )
+        return attempt
+
+    def _switch_off(self, cause: str) -> None:
+        self.is_possible = False
+        message = f"step {self._monitor.loop.step}: {cause}. Suspect batches will not be run on other ranks."
+        self._monitor.sink.event("no_second_opinion", message)
+
+    def _odd_ranks(self, source: int, tolerance: float) -> tuple[list[int], Attempt | None]:
+        step = self._journal.current
+        assert step is not None and step.own_values is not None
+        if not self.is_possible or self._team.any(step.has_edits) or (borrowed := self._borrow(source)) is None:
+            return [], None
+        with self._rerunner.excursion():
+            # Twice, so that a transient fault does not condemn a device.
+            odd = self._compare(borrowed, source, tolerance)
+            odd = odd if odd and odd == self._compare(borrowed, source, tolerance) else []
+            step.own_values.put_back()
+            return odd, self._rerunner.window(rewind=True)
+
+    def _borrow(self, source: int) -> list[Borrowed] | None:
+        assert self._journal.current is not None
+        packed: bytes | str = b""
+        if self._team.rank == source:
+            micro_batches = self._journal.current.micro_batches
+            try:
+                packed = pickle.dumps([Borrowed(one.batch, self._side.generators(one.side)) for one in micro_batches])
+            except Exception as error:  # pickle passes on whatever an object raises
+                packed = str(error)
+        if isinstance(packed := self._team.broadcast(packed, source), str):
+            self._switch_off(f"the batch cannot be sent to another rank ({packed})")
+            return None
+        return pickle.loads(packed)
+
+    def _compare(self, borrowed: list[Borrowed], source: int, tolerance: float) -> list[int]:
+        """The minority, or ``source`` if it stands against one other rank."""
+        reading: Reading = self._rerunner.borrowed_window(borrowed)
+        differs = self._team.gather(own_work_differs(reading, self._team.broadcast(reading, source), tolerance))
+        usual = sum(differs) * 2 >= len(differs)
+        return [rank for rank, one in enumerate(differs) if one != usual]

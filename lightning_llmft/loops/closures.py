@@ -1,0 +1,50 @@
+"""A function as it was when it first ran. A loop's lambda often reads the loop's variables, which have moved on."""
+
+import dis
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+
+class Bindings:
+    """What the names that ``function`` reads refer to now. Those that it assigns itself are its own affair."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        plain = getattr(function, "__func__", function)
+        self._cells: list[tuple[Any, Any]] = []
+        self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        if not isinstance(plain, FunctionType):
+            return
+        read, assigned = names_used(plain.__code__, "LOAD_GLOBAL"), names_used(plain.__code__, "STORE_GLOBAL")
+        table = plain.__globals__
+        self._globals = [(table, name, table[name]) for name in read - assigned if name in table]
+        assigned = names_used(plain.__code__, "STORE_DEREF")
+        for name, cell in zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True):
+            if name not in assigned:
+                with suppress(ValueError):  # not bound yet
+                    self._cells.append((cell, cell.cell_contents))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as exits:
+            for cell, value in self._cells:
+                try:
+                    exits.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                except ValueError:
+                    exits.callback(delattr, cell, "cell_contents")
+                cell.cell_contents = value
+            for table, name, value in self._globals:
+                exits.callback(table.update, {name: table[name]}) if name in table else exits.callback(table.pop, name)
+                table[name] = value
+            yield
+
+
+@functools.lru_cache(maxsize=512)
+def names_used(code: CodeType, operation: str) -> frozenset[str]:
+    """The names that one kind of instruction refers to, in ``code`` and the functions within it."""
+    own = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == operation)
+    return own.union(*(names_used(inner, operation) for inner in code.co_consts if isinstance(inner, CodeType)))

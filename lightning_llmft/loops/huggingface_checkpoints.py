@@ -1,0 +1,63 @@
+"""Checkpoints of transformers' Trainer, with checksums and the callbacks' state."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import rotate_checkpoints
+
+from lightning_llmft.core.errors import DamagedCheckpoint
+from lightning_llmft.core.team import Team
+from lightning_llmft.loops.patching import wrap
+from lightning_llmft.loops.runtimes import Keeper, load_from_folder, save_into_folder
+from lightning_llmft.recovery.checkpoints import MANIFEST_NAME, newest_good
+
+
+def checkpoint_to_resume(trainer: Any, wanted: Any, keeper: Keeper, team: Team) -> Any:
+    """Verifies it, and loads the callbacks' state. Where there is none, the Trainer's own error is left to say so."""
+    if wanted is True:
+        wanted = team.broadcast(team.together(lambda: team.rank == 0 and _newest(Path(trainer.args.output_dir))))
+    if isinstance(wanted, str | Path) and Path(wanted).is_dir():
+        load_from_folder(Path(wanted), keeper, team)
+        return str(wanted)
+    return wanted
+
+
+def _newest(output: Path) -> Path | bool:
+    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output.glob("checkpoint-*") if path.is_dir())
+    folders = [output / match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
+    # None has checksums when the callbacks join a run that began without them.
+    if not any((folder / MANIFEST_NAME).exists() for folder in folders):
+        return folders[-1] if folders else True
+    if (good := newest_good(folders)) is None:
+        raise DamagedCheckpoint(f"No checkpoint in {output} matches its checksums. Name one, or start afresh.")
+    return good
+
+
+def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack) -> Callable[[], Path]:
+    """Verifies the state before each checkpoint. Returns the function that saves it as it stands."""
+    original = trainer._save_checkpoint
+
+    def save(model: Any, trial: Any) -> Path:
+        folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+        limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None
+        try:
+            original(model, trial)
+        finally:
+            trainer.args.save_total_limit = limit
+        save_into_folder(folder, keeper, team)
+        return folder
+
+    def verify_and_save(_: object, model: Any, trial: Any = None) -> None:
+        if not keeper.may_save(f"checkpoint-{trainer.state.global_step}"):
+            return
+        folder = save(model, trial)
+        # Only now, or a kill could leave no checkpoint with checksums.
+        if trainer.args.should_save:
+            limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
+            rotate_checkpoints(str(folder.parent), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
+
+    exits.callback(wrap(trainer, "_save_checkpoint", verify_and_save))
+    return lambda: save(trainer.model_wrapped, None)

@@ -1,0 +1,85 @@
+"""The record of which devices had faults. It outlasts restarts, which a checkpoint from before them cannot."""
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.core.jsonl import JsonLinesWriter
+from lightning_llmft.core.records import Incident, Verdict
+from lightning_llmft.core.team import Place, Team
+from lightning_llmft.core.text import listed
+
+STRIKE_LOG_VERSION = 1
+STRIKE_LOG_NAME = "llmft-strikes.jsonl"
+
+
+class Strikes:
+    """Every rank counts, and rank 0 reads and writes the log."""
+
+    def __init__(self, path: Path, limit: int | None, team: Team) -> None:
+        self.path, self.limit = path, limit
+        self._writer = JsonLinesWriter(path, STRIKE_LOG_VERSION) if team.rank == 0 else None
+        self._counts = team.broadcast(_earlier_counts(path) if team.rank == 0 else Counter())
+
+    def count(self, place: Place) -> int:
+        return self._counts[place]
+
+    def add(self, incident: Incident, places: Mapping[int, Place]) -> None:
+        self._counts.update(places.values())
+        records = (
+            {
+                "time": datetime.now(UTC).isoformat(timespec="seconds"),
+                **place._asdict(),
+                "rank": rank,
+                "step": incident.step,
+                "verdict": incident.verdict.value,
+                "exclude": incident.verdict == Verdict.PERSISTENT,
+            }
+            for rank, place in places.items()
+        )
+        if self._writer and places:
+            self._writer.write(*records)
+
+
+def _earlier_counts(path: Path) -> Counter[Place]:
+    try:
+        records = read_strikes(path) if path.exists() else []
+    except (ConfigurationError, OSError) as error:
+        warnings.warn(f"{error} Earlier strikes are not counted.", LLMFTWarning, stacklevel=2)
+        return Counter()
+    return Counter(Place(record["host"], record["device"]) for record in records)
+
+
+def read_strikes(path: Path) -> list[dict[str, Any]]:
+    """Lines that a kill has cut short are passed over with a warning. People edit this file, to pardon a host."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise ConfigurationError(f"Cannot read the strike log {path}: {error}.") from error
+    records, unreadable = [], []
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and isinstance(version := record.get("version"), int):
+            if version > STRIKE_LOG_VERSION:
+                raise ConfigurationError(f"{path}, line {number}, has version {version}. Upgrade lightning-llmft.")
+            kinds = {"host": str, "device": str, "step": int, "exclude": bool}
+            if all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+                records.append(record)
+                continue
+        unreadable.append(str(number))
+    if unreadable:
+        warnings.warn(
+            f"{path}: passed over what is no strike, on line {listed(unreadable)}.", LLMFTWarning, stacklevel=2
+        )
+    return records
