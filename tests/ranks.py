@@ -33,6 +33,8 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "lightning_llmft.callbacks.assembly",
         "lightning_llmft.loops.huggingface",
+        "lightning_llmft.finetune",
+        "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",
         "torch.distributed.checkpoint.state_dict",
         "torch.distributed.fsdp",

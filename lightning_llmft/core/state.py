@@ -80,6 +80,8 @@ class TrainingState:
             prefix = plain_name(f"{path}.") if path else ""
             for key in module._parameters.keys():  # noqa: SIM118  (TorchScript's table is not iterable)
                 add(prefix + key, "parameter", module._parameters, key)
+                for suffix, table, entry in _scales_of(module._parameters[key]):
+                    add(f"{prefix}{key}.{suffix}", "buffer", table, entry)
             for key in module._buffers.keys():  # noqa: SIM118
                 add(prefix + key, "buffer", module._buffers, key)
         for number, group in enumerate(self.parameter_groups()):
@@ -102,6 +104,16 @@ class TrainingState:
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: weight.grad for name, weight in self.trained().items() if weight.grad is not None}
+
+
+def _scales_of(weight: object) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """bitsandbytes keeps the scales of a 4-bit weight beside it, and may quantise those in turn."""
+    holder, path = None if type(weight) is nn.Parameter else getattr(weight, "quant_state", None), "quant_state"
+    while holder is not None:
+        yield from (
+            (f"{path}.{key}", vars(holder), key) for key, one in vars(holder).items() if isinstance(one, Tensor)
+        )
+        holder, path = getattr(holder, "state2", None), f"{path}.state2"
 
 
 def _tensors_within(value: Any, path: str, container: Any, key: Any) -> Iterator[tuple[str, Any, Any, Tensor]]:

@@ -85,6 +85,11 @@ def own_work_differs(one: Reading, other: Reading, tolerance: float) -> bool:
     return bool((_ratios(one, other) > 1 + tolerance).any()) or (not tolerance and _small_difference(one, other))
 
 
+def is_inflated(one: Reading, other: Reading, factor: float) -> bool:
+    mine, theirs = _pairs(one, other).T
+    return bool((mine / factor > theirs).any())
+
+
 def _in_order(reading: Reading) -> dict[tuple[str, str], float]:
     """What a rank computed itself, in the order of the pass."""
     sizes = reading.sizes
@@ -98,10 +103,14 @@ def _in_order(reading: Reading) -> dict[tuple[str, str], float]:
     return values
 
 
-def _ratios(one: Reading, other: Reading) -> np.ndarray:
+def _pairs(one: Reading, other: Reading) -> np.ndarray:
     mine, theirs = _in_order(one), _in_order(other)
     pairs = np.array([(mine.get(key, 0.0), theirs.get(key, 0.0)) for key in mine | theirs]).reshape(-1, 2)
-    pairs = np.nan_to_num(pairs, nan=math.inf, posinf=math.inf)
+    return np.nan_to_num(pairs, nan=math.inf, posinf=math.inf)
+
+
+def _ratios(one: Reading, other: Reading) -> np.ndarray:
+    pairs = _pairs(one, other)
     with np.errstate(all="ignore"):
         return np.where(pairs[:, 0] == pairs[:, 1], 1.0, pairs.max(axis=1) / pairs.min(axis=1))
 

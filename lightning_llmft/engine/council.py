@@ -38,7 +38,7 @@ class _Report(NamedTuple):
     alarm: Alarm | None
     is_extreme: bool
     failure: str | None
-    has_own_non_finite: bool
+    is_origin: bool
     notices: list[Alarm]
 
 
@@ -105,6 +105,11 @@ class Council:
         monitor, team = self._monitor, self._team
         reading = attempt.reading if attempt else None
         features, alarm = monitor.assess(monitor.loop.step, reading) if reading else (None, None)
+        is_origin = bool(
+            reading and alarm and alarm.severe and (alarm.kind != "non_finite" or _made_non_finite(reading))
+        )
+        if reading and not alarm:
+            alarm = monitor.reduced.suspect(monitor.loop.step, reading.sizes)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
         late = monitor.late_alarm()
         own = _Tally(
@@ -132,8 +137,7 @@ class Council:
         )
         if tally.found:
             extreme = bool(features and is_extreme(features.values))
-            non_finite = bool(attempt and _has_own_non_finite(attempt.reading))
-            report = _Report(changed, late, alarm, extreme, self.failure, non_finite, self._notices)
+            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices)
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
             diverged = {name: ranks for name, ranks in self.replicas.compare().items() if name not in findings.changed}
@@ -148,9 +152,9 @@ class Council:
         notices = [self._seen_by(rank, alarm) for rank, report in enumerate(reports) for alarm in report.notices]
         for notice in notices if self._team.is_alone else notices[:1]:
             self._monitor.sink.alarm(notice, show=True)
-        # The reduce spreads a NaN to every rank, so the one that made it speaks first.
+        # The reduce spreads a fault to every rank, so the one that made it speaks first.
         alarms = [
-            ((report.has_own_non_finite, alarm.score, alarm.severe), self._seen_by(rank, alarm))
+            ((report.is_origin, alarm.severe, alarm.score), self._seen_by(rank, alarm))
             for rank, report in enumerate(reports)
             if (alarm := report.alarm)
         ]
@@ -189,5 +193,5 @@ def _terms(reading: Reading) -> dict[str, float]:
     }
 
 
-def _has_own_non_finite(reading: Reading) -> bool:
+def _made_non_finite(reading: Reading) -> bool:
     return not all(np.isfinite(reading.losses)) or bool(reading.sizes["grad_max"].non_finite())

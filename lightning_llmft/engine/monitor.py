@@ -51,7 +51,7 @@ class Monitor:
         self.guard = guard
         self.probes = Probes(loop.state.model, loop.parallelism)
         self.blame = Blame(loop)
-        self._reduced = ReducedWatch()
+        self.reduced = ReducedWatch()
         scorer.share_among(loop.team.size)
         self._history = history
         self._watch = watch
@@ -71,7 +71,6 @@ class Monitor:
         if reading.is_finite or reading.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
-            alarm = alarm or self._reduced.suspect(step, reading.sizes)
         else:
             alarm = non_finite_alarm(step, reading)
         if step != self._reported_step:
@@ -82,7 +81,7 @@ class Monitor:
     def accept(self, step: int, features: Features, reading: Reading) -> None:
         if reading.is_finite:
             self._history.accept(step, features)
-            self._reduced.accept(step, reading.sizes)
+            self.reduced.accept(step, reading.sizes)
 
     def calibrate(self, step: int, features: Features, reading: Reading, alarm: Alarm | None) -> None:
         """For a step in which no fault was confirmed. ``alarm`` is the job's, so all ranks keep one threshold."""
@@ -125,7 +124,7 @@ class Monitor:
         self._history.forget_since(step)
         self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)
-        self._reduced.history.forget_since(step)
+        self.reduced.history.forget_since(step)
         self._find_jump = self._jump = self._rise = None
 
 

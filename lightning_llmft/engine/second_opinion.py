@@ -1,10 +1,11 @@
 """Running one rank's batch on all ranks. A replay cannot tell stuck hardware from bad data, but this can."""
 
 import pickle
+from collections.abc import Callable
 
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
-from lightning_llmft.engine.blame import own_work_differs
+from lightning_llmft.engine.blame import is_inflated, own_work_differs
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.noise import Noise
@@ -12,7 +13,9 @@ from lightning_llmft.engine.rerun import Borrowed, Rerunner
 from lightning_llmft.recovery.side_state import SideStateKeeper
 
 # A severe alarm is a hundred times a record, so hardware that caused it is off by much more than this.
-_FAR_APART = 9.0
+_FAR_APART = 10.0
+# Takes the reading of the rank whose batch it is, and this rank's.
+_Differ = Callable[[Reading, Reading], bool]
 
 
 class SecondOpinion:
@@ -31,13 +34,13 @@ class SecondOpinion:
         self.is_possible = monitor.loop.parallelism.has_whole_replicas
 
     def ask(self, suspect: int) -> tuple[bool, Attempt | None]:
-        """Whether ``suspect`` alone gets another result from its batch, and the new pass over the window."""
-        odd, attempt = self._odd_ranks(suspect, _FAR_APART)
+        """Whether ``suspect`` alone gets a far larger result from its batch, and the new pass over the window."""
+        odd, attempt = self._odd_ranks(suspect, lambda theirs, own: is_inflated(theirs, own, _FAR_APART))
         return odd == [suspect], attempt
 
     def self_test(self) -> Attempt | None:
         """A step may depend on its rank, through a private generator, say. Then differences prove nothing."""
-        odd, attempt = self._odd_ranks(0, self._noise.tolerance)
+        odd, attempt = self._odd_ranks(0, lambda theirs, own: own_work_differs(theirs, own, self._noise.tolerance))
         if odd:
             self._switch_off(
                 f"the same batch gave other results on rank {listed(map(str, odd))} than on the others. Either the "
@@ -50,15 +53,15 @@ class SecondOpinion:
         message = f"step {self._monitor.loop.step}: {cause}. Suspect batches will not be run on other ranks."
         self._monitor.sink.event("no_second_opinion", message)
 
-    def _odd_ranks(self, source: int, tolerance: float) -> tuple[list[int], Attempt | None]:
+    def _odd_ranks(self, source: int, differ: _Differ) -> tuple[list[int], Attempt | None]:
         step = self._journal.current
         assert step is not None and step.own_values is not None
         if not self.is_possible or self._team.any(step.has_edits) or (borrowed := self._borrow(source)) is None:
             return [], None
         with self._rerunner.excursion():
             # Twice, so that a transient fault does not condemn a device.
-            odd = self._compare(borrowed, source, tolerance)
-            odd = odd if odd and odd == self._compare(borrowed, source, tolerance) else []
+            odd = self._compare(borrowed, source, differ)
+            odd = odd if odd and odd == self._compare(borrowed, source, differ) else []
             step.own_values.put_back()
             return odd, self._rerunner.window(rewind=True)
 
@@ -76,9 +79,9 @@ class SecondOpinion:
             return None
         return pickle.loads(packed)
 
-    def _compare(self, borrowed: list[Borrowed], source: int, tolerance: float) -> list[int]:
+    def _compare(self, borrowed: list[Borrowed], source: int, differ: _Differ) -> list[int]:
         """The minority, or ``source`` if it stands against one other rank."""
         reading: Reading = self._rerunner.borrowed_window(borrowed)
-        differs = self._team.gather(own_work_differs(reading, self._team.broadcast(reading, source), tolerance))
+        differs = self._team.gather(differ(self._team.broadcast(reading, source), reading))
         usual = sum(differs) * 2 >= len(differs)
         return [rank for rank, one in enumerate(differs) if one != usual]

@@ -61,10 +61,7 @@ class ResumableLoader(StatefulDataLoader[Sample]):
             elif state.get("layout", self._layout())[:2] != self._layout()[:2]:
                 message = "The number of ranks or the batch size has changed, so this epoch repeats or skips samples."
                 warnings.warn(message, LLMFTWarning, stacklevel=2)
-        return self._counted(islice(super().__iter__(), passed_over, None))
-
-    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
+        for batch in islice(super().__iter__(), passed_over, None):
             self._served += 1
             yield batch
 

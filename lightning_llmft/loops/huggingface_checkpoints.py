@@ -1,6 +1,7 @@
 """Checkpoints of transformers' Trainer, with checksums and the callbacks' state."""
 
 import re
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,10 @@ from lightning_llmft.core.team import Team
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.runtimes import Keeper, load_from_folder, save_into_folder
 from lightning_llmft.recovery.checkpoints import MANIFEST_NAME, newest_good
+from lightning_llmft.recovery.registers import global_generators
+
+# More than a stop ever goes back.
+_EPOCHS_KEPT = 256
 
 
 def checkpoint_to_resume(trainer: Any, wanted: Any, keeper: Keeper, team: Team) -> Any:
@@ -38,7 +43,8 @@ def _newest(output: Path) -> Path | bool:
 
 def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack) -> Callable[[], Path]:
     """Verifies the state before each checkpoint. Returns the function that saves it as it stands."""
-    original = trainer._save_checkpoint
+    original, generators = trainer._save_checkpoint, global_generators({team.device})
+    epoch_starts: deque[tuple[int, list[Any]]] = deque(maxlen=_EPOCHS_KEPT)
 
     def save(model: Any, trial: Any) -> Path:
         folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
@@ -59,5 +65,17 @@ def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack)
             limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
             rotate_checkpoints(str(folder.parent), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
 
+    def begin_epoch(begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = begin(*args, **kwargs)
+        epoch_starts.append((trainer.state.global_step, [generator.read() for generator in generators]))
+        return control
+
+    def save_as_it_stands() -> Path:
+        # At an epoch's start the Trainer restores the generators before its loader draws from them.
+        for generator, state in zip(generators, dict(epoch_starts).get(trainer.state.global_step, ()), strict=False):
+            generator.write(state)
+        return save(trainer.model_wrapped, None)
+
     exits.callback(wrap(trainer, "_save_checkpoint", verify_and_save))
-    return lambda: save(trainer.model_wrapped, None)
+    exits.callback(wrap(trainer.callback_handler, "on_epoch_begin", begin_epoch))
+    return save_as_it_stands

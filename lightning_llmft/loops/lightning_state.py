@@ -83,7 +83,8 @@ class LightningSources:
         return [
             # Lightning replaces the tensors of a logged value, and never writes into them.
             Table("logged", trainer.fit_loop.epoch_loop._results, save_attributes, frozenset(self.logged_by_observers)),
-            *common_followed_tables(self._state, (config.scheduler for config in trainer.lr_scheduler_configs)),
+            *common_followed_tables(self._state),
+            *(Table.of("scheduler", config.scheduler) for config in trainer.lr_scheduler_configs),
         ]
 
     def searched_tables(self) -> list[Table]:

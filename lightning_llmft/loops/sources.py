@@ -1,6 +1,5 @@
 """Side state that every framework has."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torchmetrics import Metric
 from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.core.state import TrainingState, plain_name
 from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.side_state import Table
+from lightning_llmft.recovery.saved import Scope, package_of, save
+from lightning_llmft.recovery.side_state import EVERYTHING, Table
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _METRIC_INTERNALS = MODULE_INTERNALS | {"_defaults", "_persistent", "_reductions", "update", "compute"}
@@ -23,6 +23,11 @@ def attributes(owner: object, *names: str) -> Register:
             setattr(owner, name, value)
 
     return Register(lambda: [getattr(owner, name) for name in names], write)
+
+
+def whole(owner: object) -> Register:
+    scope = Scope(EVERYTHING, lambda _: True)
+    return Register(lambda: save(owner, scope, package_of(owner)), lambda saved: saved.restore())
 
 
 def common_registers(parallelism: Parallelism, scaler: Any) -> list[Register]:
@@ -38,11 +43,10 @@ def common_registers(parallelism: Parallelism, scaler: Any) -> list[Register]:
     return [*registers, Register(lambda: copies(plain.read()), lambda tensors: plain.write(copies(tensors)))]
 
 
-def common_followed_tables(state: TrainingState, schedulers: Iterable[object]) -> list[Table]:
-    save = Table.of("", state.model).save
+def common_followed_tables(state: TrainingState) -> list[Table]:
+    save_value = Table.of("", state.model).save
     return [
-        *(Table("group", group, save, frozenset({"params"})) for group in state.parameter_groups()),
-        *(Table.of("scheduler", scheduler) for scheduler in schedulers),
+        *(Table("group", group, save_value, frozenset({"params"})) for group in state.parameter_groups()),
         *(Table.of("metric", one, _METRIC_INTERNALS) for one in state.model.modules() if isinstance(one, Metric)),
     ]
 

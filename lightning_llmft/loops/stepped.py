@@ -40,7 +40,7 @@ class Pass:
     Attributes:
         run: Forward and backward. It hands its loss to ``SteppedLoop.loss``.
         scope: Entered around ``run`` when it runs again.
-        updates: The optimizers that stepped after it, each with its groups' settings.
+        updates: The optimizers that stepped after it, each with what the loop had just set in any parameter group.
     """
 
     run: Callable[[Any], Any]
@@ -75,6 +75,7 @@ class SteppedLoop:
         self._awaiting_update: Pass | None = None
         self._waiting: list[Any] = []
         self._skips = False
+        self._settings: list[dict[str, Any]] = []
 
     def install(self, exits: ExitStack) -> None:
         for updater in self._updaters():
@@ -132,6 +133,7 @@ class SteppedLoop:
         if one.closes_window:
             self._awaiting_update, self._waiting, self._skips = one, list(self._updaters()), not goes_ahead
             self._on_verdict(goes_ahead)
+            self._settings = list(map(_settings, self.state.parameter_groups()))
 
     def _update(self, updater: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.is_reexecuting:
@@ -146,8 +148,10 @@ class SteppedLoop:
                 self._scaler._per_optimizer_states.clear()  # it may have unscaled, and expects an update
         else:
             self._before_live_update(is_first=not one.updates)
-            one.updates.append((updater, [_settings(group) for group in getattr(updater, "param_groups", ())]))
+            groups = self.state.parameter_groups()
+            one.updates.append((updater, list(map(_changes, self._settings, map(_settings, groups)))))
             result = original(*args, **kwargs)
+            self._settings = list(map(_settings, groups))
         self._waiting = [other for other in self._waiting if other is not updater]
         if not self._waiting:
             self._end_step(repeatable=True)
@@ -162,14 +166,13 @@ class SteppedLoop:
         self._awaiting_update = None
         self.step += 1
         self._end_micro_batch(ends_step=True, repeatable=repeatable)
+        self._output = None
 
     def _end_micro_batch(self, *, ends_step: bool, repeatable: bool = True) -> None:
         if self.engine:
-            output = self._output
             self.engine.end_micro_batch(
                 ends_step=ends_step, user_code_follows=self._user_code_follows(), repeatable=repeatable
             )
-            self._output = output
         if self.injection:
             self.injection.disarm()
         self._signals.deliver()
@@ -207,7 +210,7 @@ class SteppedLoop:
             self.step += 1
 
     def _repeat_update(self, optimizer: Any, settings: list[dict[str, Any]]) -> None:
-        for group, values in zip(optimizer.param_groups, settings, strict=True):
+        for group, values in zip(self.state.parameter_groups(), settings, strict=False):
             for key, value in values.items():
                 if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
                     group[key].copy_(value)
@@ -227,10 +230,15 @@ class SteppedLoop:
     # Its `Sources`.
 
     def registers(self) -> list[Register]:
-        return [sources.attributes(self, "step"), *sources.common_registers(self.parallelism, self._scaler)]
+        return [
+            sources.attributes(self, "step"),
+            # Whole, and at each micro-batch, since a loop may step one between two optimizers.
+            *map(sources.whole, self._schedulers()),
+            *sources.common_registers(self.parallelism, self._scaler),
+        ]
 
     def followed_tables(self) -> list[Table]:
-        return sources.common_followed_tables(self.state, self._schedulers())
+        return sources.common_followed_tables(self.state)
 
     def searched_tables(self) -> list[Table]:
         return sources.common_searched_tables(self.state, self.parallelism)
@@ -270,6 +278,12 @@ class SteppedLoop:
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     values = ((key, value) for key, value in group.items() if key not in ("params", "param_names"))
     return {key: value.clone() if isinstance(value, Tensor) else copy.copy(value) for key, value in values}
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """What an optimizer keeps in its groups itself is left out, so that a rollback heals it."""
+    plain = int | float | str | tuple | None
+    return {key: value for key, value in after.items() if not (isinstance(value, plain) and before.get(key) == value)}
 
 
 def _plain_optimizer(optimizer: Any) -> Any:

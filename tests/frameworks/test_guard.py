@@ -1,0 +1,258 @@
+"""What only a hand-written loop can do, right or wrong."""
+
+import copy
+import gc
+import os
+import pickle
+import signal
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+from lightning import Fabric
+from lightning.pytorch.callbacks import Timer
+
+from lightning_llmft import (
+    ConfigurationError,
+    DualRecovery,
+    FaultDetector,
+    FaultInjector,
+    Guard,
+    LLMFTWarning,
+    UnsupportedSetup,
+)
+from lightning_llmft.loops import runtimes
+from tests.distributed.strategies import expect
+from tests.frameworks.loops import adam, batches, in_accelerate, start
+from tests.ranks import on_ranks, rank
+from tests.support import bits, events, gradient_fault, once, weight_fault
+
+
+def train(callbacks, step=None, steps=8, **options):
+    """``step`` stands for the body of the loop."""
+    fabric = Fabric(accelerator="cpu", devices=1)
+    model = start()
+    model, optimizer = fabric.setup(model, adam(model))
+    options = {name: option(model) for name, option in options.items()}
+    with Guard(fabric, model, optimizer, callbacks, **options) as guard:
+        for batch in batches()[:steps]:
+            (step or plain_step)(guard, model, optimizer, batch)
+    return bits(list(model.parameters()))
+
+
+def plain_step(guard, model, optimizer, batch):
+    guard.backward(model, batch)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def recovers(step, faults=None, **options):
+    faults = faults or [gradient_fault(3), weight_fault(6)]
+    clean, recovery = train([], step, **options), DualRecovery()
+    assert train([FaultInjector(faults)], step, **options) != clean
+    assert train([FaultInjector(faults), recovery], step, **options) == clean
+    return [(incident.step, incident.action) for incident in recovery.incidents]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@on_ranks()
+def test_muon_for_the_matrices_and_adamw_for_the_rest(ranks):
+    def optimizers(model):
+        hidden = [weight for name, weight in model.named_parameters() if "mlp" in name and weight.dim() == 2]
+        rest = [weight for weight in model.parameters() if all(weight is not other for other in hidden)]
+        return [torch.optim.Muon(hidden, lr=0.02), torch.optim.AdamW(rest, lr=3e-3)]
+
+    faults = [
+        gradient_fault(3, rank=0),
+        weight_fault(6, rank=ranks - 1),
+        weight_fault(9, parameter="head.bias", rank=0),
+    ]
+    clean, recovery = in_accelerate(None, make_optimizers=optimizers), DualRecovery()
+    assert "weights" in in_accelerate([FaultInjector(faults)], make_optimizers=optimizers).differences(clean)
+    expect(in_accelerate([FaultInjector(faults), recovery], make_optimizers=optimizers).differences(clean), [])
+    expect([incident.action for incident in recovery.incidents], ["replay", "rollback", "rollback"])
+
+
+def halve(model):
+    for weight in model.parameters():
+        weight.grad.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("change", [halve, lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)])
+def test_changing_gradients_outside_the_guard_is_refused(change):
+    def step(guard, model, optimizer, batch):
+        guard.backward(model, batch)
+        change(model)
+        optimizer.step()
+
+    with pytest.raises(UnsupportedSetup, match=r"max_grad_norm.*before_update"):
+        train([DualRecovery()], step)
+    assert train([FaultDetector()], step) == train([], step)
+
+
+def test_before_update_runs_again_in_a_rollback():
+    assert recovers(None, before_update=lambda model: lambda: halve(model)) == [(3, "replay"), (6, "rollback")]
+
+
+def test_zeroing_first_and_keeping_the_tensors():
+    def step(guard, model, optimizer, batch):
+        optimizer.zero_grad(set_to_none=False)
+        guard.backward(lambda *, tokens: (model(tokens)["loss"], "more"), tokens=batch)
+        optimizer.step()
+
+    assert len(recovers(step)) == 2
+
+
+def test_under_the_loops_own_autocast():
+    def step(guard, model, optimizer, batch):
+        with torch.autocast("cpu"):
+            guard.backward(model.module, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert len(recovers(step, [gradient_fault(3), weight_fault(6, bits="sign")])) == 2
+
+
+def test_a_loop_that_leaves_out_an_update_and_edits_weights():
+    def step(guard, model, optimizer, batch):
+        guard.backward(model, batch)
+        if guard.step != 4:
+            optimizer.step()
+        optimizer.zero_grad()
+        if guard.step in (2, 4):
+            model.head.weight.data.mul_(0.9)
+
+    assert len(recovers(step)) == 2
+
+
+def test_a_nan_batch_is_skipped_though_the_loop_steps():
+    def spoilt(guard, model, optimizer, batch):
+        factor = torch.nan if guard.step == 7 else 1
+        guard.backward(lambda tokens: model(tokens)["loss"] * factor, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    recovery = DualRecovery()
+    assert train([recovery], spoilt) == train([], steps=7)
+    assert [(incident.step, incident.action) for incident in recovery.incidents] == [(7, "skip")]
+
+
+def test_the_loop_may_catch_an_error_and_go_on():
+    def step(guard, model, optimizer, batch):
+        if guard.step == 2:
+            with pytest.raises(IndexError):
+                guard.backward(model, batch + 1000)
+        plain_step(guard, model, optimizer, batch)
+
+    assert len(recovers(step)) == 2
+
+
+def test_a_signal_waits_for_the_rollback():
+    recovery, first, seen = DualRecovery(), once(), []
+
+    def step(guard, model, optimizer, batch):
+        def compute_loss(tokens):
+            if first(recovery.replaying and guard.step == 3):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return model(tokens)
+
+        guard.backward(compute_loss, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def handle(*_):
+        seen.append((recovery.replaying, len(recovery.incidents)))
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    train([FaultInjector([weight_fault(6)]), recovery], step)
+    assert seen == [(False, 1)]
+    assert signal.signal(signal.SIGUSR1, before) is handle
+
+
+@pytest.mark.parametrize("ending", ["close", "forget"])
+def test_nothing_is_left_behind(ending):
+    fabric, plain = Fabric(accelerator="cpu", devices=1), start()
+    model, optimizer = fabric.setup(plain, adam(plain))
+    before = [set(vars(one)) for one in (fabric, optimizer)]
+    guard = Guard(fabric, model, optimizer, [FaultInjector([gradient_fault(1)]), DualRecovery(snapshot_dir="kept")])
+    for batch in batches()[:3]:
+        plain_step(guard, model, optimizer, batch)
+    if ending == "close":
+        guard.close()
+        with pytest.raises(ConfigurationError, match="closed"):
+            guard.backward(model, batch)
+    del guard
+    gc.collect()
+    assert [set(vars(one)) for one in (fabric, optimizer)] == before
+    assert not list(Path("kept").iterdir()) and events()[-1]["event"] == "end"
+    assert bits(copy.deepcopy(plain).state_dict()) == bits(pickle.loads(pickle.dumps(plain)).state_dict())
+
+
+def test_a_fault_that_never_struck_is_reported():
+    with pytest.warns(LLMFTWarning, match="never struck"):
+        train([FaultInjector([gradient_fault(99)])])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"accelerator": "cpu"}, "must be an Accelerator or a Fabric"),
+        ({"callbacks": [Timer()]}, "lightning_llmft's callbacks"),
+        ({"callbacks": [FaultDetector(), FaultDetector()]}, "takes one FaultDetector"),
+        ({"optimizer": []}, "`optimizer` must be"),
+        ({"max_grad_norm": 0}, "`max_grad_norm` must be"),
+        ({"model": torch.nn.Linear(1, 1)}, "that `fabric.setup` returned"),
+    ],
+)
+def test_a_wrong_argument(change, message):
+    fabric, model = Fabric(accelerator="cpu", devices=1), start()
+    model, optimizer = fabric.setup(model, adam(model))
+    with pytest.raises(ConfigurationError, match=message):
+        Guard(**{"accelerator": fabric, "model": model, "optimizer": optimizer} | change)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda guard, model, batch: guard.backward(model(batch)["loss"]), "takes a function and its batch"),
+        (lambda guard, model, batch: guard.backward(lambda: None), "It returned NoneType"),
+    ],
+)
+def test_a_wrong_call(call, message):
+    with pytest.raises(ConfigurationError, match=message):
+        train([DualRecovery()], lambda guard, model, _, batch: call(guard, model, batch))
+
+
+@on_ranks(2)
+def test_saving_on_one_rank_alone_is_an_error_and_no_hang():
+    runtimes._PATIENCE = timedelta(seconds=1)
+    model = start()
+    accelerator = Accelerator(cpu=True)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    guard = Guard(accelerator, model, optimizer, [DualRecovery()])
+    plain_step(guard, model, optimizer, batches()[0])
+    if rank() == 0:
+        with pytest.raises(UnsupportedSetup, match="on rank 0 alone"):
+            accelerator.save_state("checkpoint")
+
+
+@on_ranks(1)
+def test_checkpoints_load_with_and_without_the_guard():
+    def run(callbacks, action):
+        model = start()
+        accelerator = Accelerator(cpu=True)
+        model, optimizer = accelerator.prepare(model, adam(model))
+        with Guard(accelerator, model, optimizer, callbacks) as guard:
+            plain_step(guard, model, optimizer, batches()[0])
+            if callbacks:
+                action(accelerator)
+        if not callbacks:
+            action(accelerator)
+        return bits(model.state_dict())
+
+    for saving, loading in (([DualRecovery()], []), ([], [DualRecovery()])):
+        folder = f"saved-{len(saving)}"
+        saved = run(saving, lambda accelerator, folder=folder: accelerator.save_state(folder))
+        assert run(loading, lambda accelerator, folder=folder: accelerator.load_state(folder)) == saved
