@@ -1,4 +1,4 @@
-"""Runs a test on several gloo ranks, each a process, with a timeout."""
+"""Runs a test on several ranks, each a process, with a timeout."""
 
 import faulthandler
 import functools
@@ -58,23 +58,23 @@ def world():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def on_ranks(count=None):
+def on_ranks(count=None, backend="gloo"):
     """The test's body runs on every rank. Without ``count``, its argument ``ranks`` gives the number."""
 
     def decorate(test):
         @functools.wraps(test)
         def launch(**arguments):
-            run_on_ranks(count or arguments["ranks"], test, **arguments)
+            run_on_ranks(count or arguments["ranks"], test, backend=backend, **arguments)
 
         return launch
 
     return decorate
 
 
-def run_on_ranks(count, function, /, *, killed=False, **arguments):
+def run_on_ranks(count, function, /, *, killed=False, backend="gloo", **arguments):
     """With ``killed``, a rank is expected to die of SIGKILL, whereupon the others are ended as by a launcher."""
     with tempfile.TemporaryDirectory() as scratch:
-        task = function.__module__, function.__name__, arguments, Path(scratch), Path.cwd(), free_port()
+        task = function.__module__, function.__name__, arguments, Path(scratch), Path.cwd(), free_port(), backend
         processes = [_CONTEXT.Process(target=_rank_main, args=(number, count, *task)) for number in range(count)]
         for process in processes:
             process.start()
@@ -93,7 +93,7 @@ def run_on_ranks(count, function, /, *, killed=False, **arguments):
             pytest.fail(f"The ranks ended with {codes}.\n{told}", pytrace=False)
 
 
-def _rank_main(number, count, module, name, arguments, scratch, folder, port):
+def _rank_main(number, count, module, name, arguments, scratch, folder, port, backend):
     report = (scratch / f"rank-{number}").open("w")
     faulthandler.enable(report)
     faulthandler.dump_traceback_later(TIMEOUT, file=report, exit=True)
@@ -105,7 +105,7 @@ def _rank_main(number, count, module, name, arguments, scratch, folder, port):
     code = 1
     try:
         if count > 1:
-            _join(number, count, scratch, port)
+            _join(number, count, scratch, port, backend)
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
         if count > 1:
             dist.barrier()
@@ -117,7 +117,7 @@ def _rank_main(number, count, module, name, arguments, scratch, folder, port):
     os._exit(code)
 
 
-def _join(number, count, scratch, port):
+def _join(number, count, scratch, port, backend):
     """As torchrun would."""
     values = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
     values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test", "OMP_NUM_THREADS": 1}
@@ -125,4 +125,6 @@ def _join(number, count, scratch, port):
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(str(scratch / "store"), count)
-    dist.init_process_group("gloo", store=store, rank=number, world_size=count, timeout=timedelta(seconds=2 * TIMEOUT))
+    if backend == "nccl":
+        torch.cuda.set_device(number)
+    dist.init_process_group(backend, store=store, rank=number, world_size=count, timeout=timedelta(seconds=2 * TIMEOUT))

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import false_alarms, overhead, scoring, step_trials
+from benchmarks import collectives, false_alarms, overhead, scoring, step_trials
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
@@ -26,3 +26,8 @@ def test_step_trials(capsys):
 def test_scoring(capsys):
     scoring.main(["--steps", "3"])
     assert re.search(r"score: median \d", capsys.readouterr().out)
+
+
+def test_collectives(capfd):
+    collectives.main(["--ranks", "2"])
+    assert re.findall(r"(?m)^\| (\w+) \| 2 \| \d", capfd.readouterr().out) == ["DDP", "FSDP2"]

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lightning_llmft import LLMFTWarning
 from lightning_llmft.cli.main import main
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -98,3 +100,32 @@ def test_a_stopped_run_exits_with_1_and_saves_no_model(monkeypatch, capsys):
     assert fit("--trainer.callbacks+=stopper.Stopper") == 1
     assert "llmft: step 0: the device is broken." in capsys.readouterr().err
     assert not list(Path().glob("runs/*/*/model"))
+
+
+def test_an_unfinished_run_goes_on_by_itself(monkeypatch, capsys):
+    Path("crash.py").write_text(
+        "import os, lightning\n"
+        "class Crash(lightning.Callback):\n"
+        "    def on_train_batch_start(self, trainer, *_):\n"
+        "        if str(trainer.global_step) == os.environ['CRASH_AT']:\n"
+        "            raise MemoryError\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def run(*options, crash_at=None):
+        monkeypatch.setenv("CRASH_AT", str(crash_at))
+        more = ["--trainer.val_check_interval=2", "--trainer.callbacks+=crash.Crash", "--out=out"]
+        with pytest.raises(MemoryError) if crash_at else nullcontext():
+            assert fit(*more, *options, config=RECIPES / "gpt2.yaml", steps=11) == 0
+        return capsys.readouterr().out
+
+    run(crash_at=3)
+    assert "Going on" not in run("--model.learning_rate=1e-3", crash_at=9)  # another recipe
+    assert "version_0/checkpoints/epoch=0-step=2.ckpt" in run(crash_at=7)
+    (newest,) = Path("out/version_2/checkpoints").iterdir()
+    newest.write_bytes(newest.read_bytes()[:1000])
+    with pytest.warns(LLMFTWarning, match="version_2.*passed over"):
+        assert "version_0/checkpoints" in run()
+    assert "Going on" not in run()  # that one finished
+    torch.testing.assert_close(weights(Path("out/version_3")), weights(Path("out/version_4")), rtol=0, atol=0)
+    assert "Going on" not in run("--model.learning_rate=1e-3", "--resume=false")

@@ -12,6 +12,7 @@ from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, U
 from lightning_llmft.core.bits import words
 from lightning_llmft.core.checksum import checksum
 from lightning_llmft.finetune import CausalLM
+from lightning_llmft.recovery.stores import HostStore
 from tests.support import (
     TinyLM,
     assert_same,
@@ -175,3 +176,23 @@ def test_the_detector_alone_changes_nothing():
     run = fit([FaultDetector()], **CUDA)
     assert same_weights(run, fit(**CUDA))
     assert run.alarms == []
+
+
+def test_snapshots_are_pinned_and_copied_beside_the_pass():
+    store, weight = HostStore(None), torch.ones(1 << 22, device="cuda")
+    store.require(4 * weight.nbytes)
+    torch.cuda._sleep(100_000_000)
+    weight += 1  # still queued, and the copy must come after it
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        handle = store.put(weight, overlap=True)
+        store.finish_copies()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    weight += 1
+    assert handle.is_pinned() and store.get(handle).eq(2).all()
+
+
+def test_a_rollback_to_a_snapshot_that_was_copied_beside_the_pass():
+    run = recover([weight_fault(8)], DualRecovery(snapshot_every=3), make_model=Busy, steps=10, **CUDA)
+    assert "restored step 6" in run.callback(DualRecovery).incidents[-1].message

@@ -5,6 +5,7 @@ from lightning.pytorch.plugins.precision import FSDPPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
@@ -51,7 +52,13 @@ def under(layout, model=TinyLM, batches=10, **options):
     across = {"tp": world(), "2d": 2}.get(layout, 1)
     strategies = {"ddp": DDPStrategy, "fsdp1": CpuFSDP}
     if layout == "fsdp1" and "precision" in options:
-        options["plugins"] = [FSDPPrecision(options.pop("precision"))]
+        precision = options.pop("precision")
+
+        def strategy():
+            scaler = ShardedGradScaler("cpu", init_scale=2.0**12) if precision == "16-mixed" else None
+            return CpuFSDP(precision_plugin=FSDPPrecision(precision, scaler))
+
+        strategies["fsdp1"] = strategy
     return {
         "devices": world(),
         "strategy": strategies.get(layout, lambda: ModelParallelStrategy(world() // across, across)),

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.utils.data import DataLoader
@@ -59,7 +60,7 @@ class Manual(TinyLM):
         return self.optimizer()
 
 
-def options_for(kind):
+def options_for(kind, precision):
     # Without dropout and shuffling, since this module does not save its generators.
     def without_dropout(model):
         for module in model.modules():
@@ -68,28 +69,43 @@ def options_for(kind):
 
     options = under("ddp", steps=9, data=lambda: DataLoader(sequences(48), 8), use_distributed_sampler=True)
     if kind == "manual":
-        return options | {"make_model": lambda: without_dropout(Manual())}
+        return options | {"precision": precision, "make_model": lambda: without_dropout(Manual())}
     prepare_rank()
-    return options | {"make_model": lambda: without_dropout(TinyLM()), "strategy": lambda: CpuDeepSpeed(stage=kind)}
+
+    def strategy():
+        return CpuDeepSpeed(stage=kind, initial_scale_power=8, precision_plugin=DeepSpeedPrecision(precision))
+
+    return options | {"make_model": lambda: without_dropout(TinyLM()), "strategy": strategy}
 
 
 def weights(model):
     return bits([getattr(weight, "ds_tensor", weight) for weight in model.parameters()])
 
 
-@pytest.mark.parametrize("kind", [1, 2, 3, "manual"])
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        *((kind, "32-true") for kind in (1, 2, 3, "manual")),
+        *((kind, precision) for kind in (2, "manual") for precision in ("bf16-mixed", "bf16-true", "16-mixed")),
+    ],
+)
 @on_ranks(2)
-def test_in_lightning(kind):
-    options = options_for(kind)
+def test_in_lightning(kind, precision):
+    options = options_for(kind, precision)
     clean, watched = fit(**options), fit([FaultDetector()], **options)
     assert weights(watched.model) == weights(clean.model)
     expect([alarm for alarm in watched.alarms if alarm.severe], [])
 
-    flipped = fit([FaultInjector([weight_fault(4, rank=1)]), FaultDetector()], **options)
+    flipped = fit([FaultInjector([weight_fault(4, bits="sign", rank=1)]), FaultDetector()], **options)
     expect([(alarm.step, alarm.kind, alarm.rank) for alarm in flipped.alarms[:1]], [(4, "checksum", 1)])
 
-    with pytest.raises(UnrecoverableFault, match=r"step 6: on rank 1, the .*gradient.*blocks\.0\.mlp\.0") as stop:
-        fit([FaultInjector([gradient_fault(6, rank=1)]), FaultDetector(stop_on_alarm=True)], **options)
+    huge = Fault(step=6, site="loss", corruption=lambda values, _: values * 1e9, rank=1)
+    if precision != "16-mixed":  # where a huge gradient is a routine overflow
+        huge = gradient_fault(6, bits="top_exponent", rank=1)
+    with pytest.raises(
+        UnrecoverableFault, match=r"step 6: on rank 1, the (loss|.*gradient.*blocks\.0\.mlp\.0)"
+    ) as stop:
+        fit([FaultInjector([huge]), FaultDetector(stop_on_alarm=True)], **options)
     expect(latest_checkpoint(".").name, stop.value.checkpoint.name)
     assert weights(fit([FaultDetector()], ckpt_path=stop.value.checkpoint, **options).model) == weights(clean.model)
 

@@ -1,5 +1,6 @@
 """The three promises under DDP, FSDP2, tensor parallelism and FSDP1."""
 
+import itertools
 import socket
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils.data import DataLoader
 
-from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
+from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault, latest_checkpoint
 from tests.distributed.strategies import CpuFSDP, blamed, expect, under
 from tests.ranks import on_ranks, rank, world
 from tests.support import (
@@ -66,8 +67,8 @@ def test_faults_on_one_rank_are_repaired_and_it_is_named(layout, ranks):
 
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [(layout, precision) for layout in ("ddp", "fsdp2", "tp", "fsdp1") for precision in ("bf16-mixed", "bf16-true")]
-    + [("ddp", "16-mixed")],
+    [*itertools.product(("ddp", "fsdp2", "tp", "fsdp1"), ("bf16-mixed", "bf16-true")), ("fsdp1", "32-true")]
+    + [("ddp", "16-mixed"), ("fsdp1", "16-mixed")],
 )
 @on_ranks(2)
 def test_other_precisions(layout, precision):
@@ -77,6 +78,10 @@ def test_other_precisions(layout, precision):
     ]
     run = recover(faults, **under(layout, precision=precision, steps=7))
     expect(blamed(run), [(3, "transient", 1), (5, "corrupt_state", 1)])
+    stuck = FaultInjector([weight_fault(2, bits="sign", kind="permanent", rank=1)])
+    with pytest.raises(UnrecoverableFault, match="rank 1") as stop:
+        fit([stuck, DualRecovery()], **under(layout, precision=precision))
+    expect(latest_checkpoint(".").name, stop.value.checkpoint.name)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])

@@ -58,10 +58,12 @@ def test_the_three_promises(framework, ranks):
         expect(set(FRAMEWORKS[framework]([FaultDetector()], resume=checkpoint).differences(clean)) - {"logged"}, set())
 
 
-@pytest.mark.parametrize("framework", OWN_LOOPS)
+@pytest.mark.parametrize(
+    ("framework", "options"), [*((name, {}) for name in OWN_LOOPS), ("accelerate", {"precision": "fp16"})], ids=str
+)
 @on_ranks(2)
-def test_the_three_promises_under_fsdp2(framework):
-    keeps_the_promises(functools.partial(FRAMEWORKS[framework], sharded=True), 2)
+def test_the_three_promises_under_fsdp2(framework, options):
+    keeps_the_promises(functools.partial(FRAMEWORKS[framework], sharded=True, **options), 2)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,0 +1,145 @@
+"""sudo .venv/bin/python recipes/cluster/check_slurm.py
+
+Starts a private SLURM on this machine, with two nodes on loopback, and runs fit.sbatch and a campaign's job array on
+it. It needs root and `apt install slurmctld slurmd slurm-client munge`, touches no installed configuration, and takes
+five minutes.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import yaml
+from trial import RECIPES, check, environment, final_weights, free_port, recipe, undisturbed_weights, wait_for
+
+Run = Callable[..., str]
+
+
+def configuration(folder: Path) -> str:
+    nodes = [
+        f"NodeName=node{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={free_port()} CPUs=2 Weight={number}"
+        for number in (1, 2)
+    ]
+    return "\n".join(
+        [
+            "ClusterName=llmft",
+            f"SlurmctldHost={socket.gethostname().partition('.')[0]}(127.0.0.1)",
+            f"SlurmctldPort={free_port()}",
+            "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny",
+            "SlurmUser=root",
+            # A requeued job waits until its old credentials expire.
+            f"AuthInfo=socket={folder}/munge.socket,cred_expire=10",
+            "ProctrackType=proctrack/linuxproc",
+            "TaskPlugin=task/none",
+            "MpiDefault=none",
+            "SelectType=select/cons_tres",
+            "SelectTypeParameters=CR_CPU",
+            "SchedulerParameters=sched_interval=2",
+            "SlurmdParameters=config_overrides",
+            "ReturnToService=2",
+            "MailProg=/bin/true",
+            f"StateSaveLocation={folder}",
+            f"SlurmdSpoolDir={folder}/spool-%n",
+            f"SlurmctldPidFile={folder}/slurmctld.pid",
+            f"SlurmdPidFile={folder}/slurmd-%n.pid",
+            *nodes,
+            "PartitionName=all Nodes=ALL Default=YES State=UP",
+            "",
+        ]
+    )
+
+
+@contextlib.contextmanager
+def private_slurm(folder: Path) -> Iterator[Run]:
+    """Gives the function that runs a command against it."""
+    folder.mkdir()
+    (folder / "slurm.conf").write_text(configuration(folder))
+    (key := folder / "munge.key").write_bytes(secrets.token_bytes(128))
+    key.chmod(0o600)
+    variables = environment() | {"SLURM_CONF": str(folder / "slurm.conf"), "MASTER_ADDR": "127.0.0.1"}
+
+    def run(*command: object) -> str:
+        done = subprocess.run(list(map(str, command)), env=variables, cwd=folder.parent, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    def start(name: str, *command: str) -> None:
+        with (folder / f"{name}.log").open("w") as log:
+            daemon = subprocess.Popen(command, env=variables, cwd=folder, stdout=log, stderr=log)
+        exits.callback(daemon.wait, 30)
+        exits.callback(daemon.terminate)
+
+    with contextlib.ExitStack() as exits:
+        files = (f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed"))
+        start("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        wait_for("munged", (folder / "munge.socket").exists, 30)
+        start("slurmctld", "slurmctld", "-D", "-c")
+        for node in ("node1", "node2"):
+            start(node, "slurmd", "-D", "-N", node)
+        wait_for("the nodes", lambda: run("sinfo", "--noheader", "--format=%D %T").strip() == "2 idle", 60)
+        exits.callback(run, "scancel", "--partition=all")
+        yield run
+
+
+def check_recipe(folder: Path, run: Run) -> None:
+    expected, out, log = undisturbed_weights(folder), folder / "job", folder / "job.log"
+    options = recipe(folder, {"class_path": "bad_node.BadNode", "init_args": {"node": "node1", "step": 330}})
+    sizes = ["--nodes=1", "--ntasks-per-node=2", f"--output={log}"]
+    job = run("sbatch", "--parsable", *sizes, RECIPES / "cluster/fit.sbatch", out, *options).strip()
+    check(f"sbatch took the recipe as job {job}", job.isdecimal())
+
+    def field(name: str) -> str:
+        found = re.search(rf"\b{name}=(\S+)", run("scontrol", "show", "job", job))
+        return found[1] if found else ""
+
+    def has_saved(version: int, step: int) -> bool:
+        return any(out.glob(f"version_{version}/checkpoints/*step={step}.ckpt"))
+
+    wait_for("step 40", lambda: has_saved(0, 40))
+    run("scancel", "--signal=USR1", job)
+    wait_for("step 200 of the second start", lambda: has_saved(1, 200))
+    check(
+        "after the requeue signal it went on from the checkpoint saved for it", "hpc_ckpt_1.ckpt. To" in log.read_text()
+    )
+    pids = run("pgrep", "--full", f"python.*llmft fit.*{out}").split()
+    os.kill(int(pids[-1]), 9)
+    wait_for("the job's end", lambda: field("JobState") in ("COMPLETED", "FAILED"), 600)
+    text = log.read_text()
+    check("it completed, after three restarts", (field("JobState"), field("Restarts")) == ("COMPLETED", "3"))
+    check("after a rank was killed it resumed", re.search(r"unfinished run, from \S+version_1/checkpoints", text))
+    check("the stuck fault was laid to node1, rank 1", "persistent: host node1, rank 1" in text)
+    check("the ranks exited with 75", "Exited with exit code 75" in text)
+    check("node1 was excluded, and node2 finished", (field("ExcNodeList"), field("BatchHost")) == ("node1", "node2"))
+    check(f"its weights are the undisturbed job's ({expected})", final_weights(out) == expected)
+
+
+def check_campaign(folder: Path, run: Run) -> None:
+    plan = yaml.safe_load((RECIPES / "campaigns/smoke.yaml").read_text())
+    outcomes = {}
+    for name, more in (("local", {}), ("array", {"slurm": {"tasks": 2}})):
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(plan | more))
+        (folder / f"{name}.log").write_text(run("llmft", "campaign", "run", f"{name}.yaml", "--out", name))
+        rows = map(json.loads, (folder / name / "trials.jsonl").read_text().splitlines())
+        outcomes[name] = [(row["id"], row["outcome"], row.get("harm"), row.get("losses")) for row in rows]
+    check("the campaign ran as a job array", "ArrayTaskId=1" in run("scontrol", "show", "jobs"))
+    check(f"its {len(outcomes['array'])} trials ended as in a local run", outcomes["array"] == outcomes["local"] != [])
+
+
+if __name__ == "__main__":
+    os.environ["PATH"] += os.pathsep + "/usr/sbin"
+    missing = [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)]
+    if missing or os.geteuid():
+        sys.exit(f"This needs {', '.join(missing) or 'root'}.\n\n{__doc__}")
+    scratch = Path(tempfile.mkdtemp(prefix="llmft-slurm-"))
+    print(f"The logs are in {scratch}", flush=True)
+    with private_slurm(scratch / "slurm") as command:
+        check_recipe(scratch, command)
+        check_campaign(scratch, command)
