@@ -23,7 +23,7 @@ from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
 from lightning_llmft.finetune import CausalLM, TextData
 
 FIRST, LAST, SNAPSHOT_EVERY = 4, 11, 4
-_BYTES = {"double": 8, "long int": 8, "float": 4, "unsigned char": 1}
+_BYTES = {"double": 8, "long int": 8, "float": 4, "int": 4, "unsigned char": 1}
 
 
 class Traffic(Callback):

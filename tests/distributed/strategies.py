@@ -19,7 +19,8 @@ class CpuFSDP(FSDPStrategy):
     """Lightning insists on a GPU for FSDP1. PyTorch does not, if it is told the device."""
 
     def __init__(self, **options):
-        super().__init__(auto_wrap_policy=ModuleWrapPolicy({Block}), **options)
+        # A full state dict is offloaded to the CPU, which crashes PyTorch if it is there already.
+        super().__init__(auto_wrap_policy=ModuleWrapPolicy({Block}), state_dict_type="sharded", **options)
 
     def _setup_model(self, model):
         options = {"sharding_strategy": self.sharding_strategy, "mixed_precision": self.mixed_precision_config}
@@ -55,8 +56,9 @@ def under(layout, model=TinyLM, batches=10, **options):
         precision = options.pop("precision")
 
         def strategy():
-            scaler = ShardedGradScaler("cpu", init_scale=2.0**12) if precision == "16-mixed" else None
-            return CpuFSDP(precision_plugin=FSDPPrecision(precision, scaler))
+            plugin = FSDPPrecision(precision)
+            plugin.scaler = plugin.scaler and ShardedGradScaler("cpu", init_scale=2.0**12)
+            return CpuFSDP(precision_plugin=plugin)
 
         strategies["fsdp1"] = strategy
     return {

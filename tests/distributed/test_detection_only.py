@@ -99,7 +99,7 @@ def test_in_lightning(kind, precision):
     flipped = fit([FaultInjector([weight_fault(4, bits="sign", rank=1)]), FaultDetector()], **options)
     expect([(alarm.step, alarm.kind, alarm.rank) for alarm in flipped.alarms[:1]], [(4, "checksum", 1)])
 
-    huge = Fault(step=6, site="loss", corruption=lambda values, _: values * 1e9, rank=1)
+    huge = Fault(step=6, site="activation", module="norm", corruption=lambda values, _: values / 0, rank=1)
     if precision != "16-mixed":  # where a huge gradient is a routine overflow
         huge = gradient_fault(6, bits="top_exponent", rank=1)
     with pytest.raises(

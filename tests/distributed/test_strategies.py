@@ -67,8 +67,12 @@ def test_faults_on_one_rank_are_repaired_and_it_is_named(layout, ranks):
 
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [*itertools.product(("ddp", "fsdp2", "tp", "fsdp1"), ("bf16-mixed", "bf16-true")), ("fsdp1", "32-true")]
-    + [("ddp", "16-mixed"), ("fsdp1", "16-mixed")],
+    [
+        *itertools.product(("ddp", "fsdp2", "tp", "fsdp1"), ("bf16-mixed", "bf16-true")),
+        ("fsdp1", "32-true"),
+        ("ddp", "16-mixed"),
+        ("fsdp1", "16-mixed"),
+    ],
 )
 @on_ranks(2)
 def test_other_precisions(layout, precision):
