@@ -90,7 +90,8 @@ class FaultInjector(LLMFTCallback):
 
         injection = Injection(self.faults, self.seed, model, optimizers, parallelism, team, self.flips, record)
         self._injection, self._log = injection, log
-        exits.callback(vars(self).update, _injection=None, _log=None)
+        for name in ("_injection", "_log"):
+            exits.callback(setattr, self, name, None)
         exits.callback(injection.remove)
         injection.install()
         return injection

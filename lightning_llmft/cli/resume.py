@@ -13,7 +13,8 @@ from lightning_llmft.recovery.checkpoints import find_checkpoints, newest_good
 
 def newest_of_unfinished(run: Path) -> Path | None:
     """The newest good checkpoint of the earlier runs with this one's config, since the last that finished."""
-    wanted, candidates = _recipe_of(run), []
+    wanted = _recipe_of(run)
+    candidates: list[Path] = []
     for number in reversed(run_numbers(run.parent)):
         folder = run.parent / f"version_{number}"
         if folder != run and _recipe_of(folder) == wanted:

@@ -47,7 +47,7 @@ class ResumableLoader(StatefulDataLoader[Sample]):
     _served = 0
     _restored: dict[str, Any] | None = None
 
-    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:
         if self.trainer and isinstance(self.sampler, DistributedSampler):
             # The epoch that Lightning hands to samplers is one too high after some resumes.
             self._epoch = self.trainer.current_epoch

@@ -41,8 +41,10 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 
 def prepare_rank():
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE="2")
+    from deepspeed import get_accelerator
     from deepspeed.comm import torch as communication
 
+    get_accelerator().is_fp16_supported = lambda: True  # PyTorch emulates it
     communication.build_shm_op = lambda: None  # or it would compile for a minute
 
 
