@@ -18,12 +18,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from benchmarks.workload import Workload, add_arguments
-from lightning_llmft import DualRecovery, FaultDetector
+from lightning_llmft import DualRecovery, FaultDetector, MatmulChecker
 
 VARIANTS: dict[str, Callable[[], list[Callback]]] = {
     "bare": list,
     "detector": lambda: [FaultDetector(verbose=False)],
     "closed loop": lambda: [FaultDetector(verbose=False), DualRecovery()],
+    "with MatmulChecker": lambda: [FaultDetector(verbose=False), DualRecovery(), MatmulChecker(verbose=False)],
 }
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_llmft.callbacks.fault_injector import FaultInjector
     from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
     from lightning_llmft.callbacks.guard import Guard
+    from lightning_llmft.callbacks.matmul_checker import MatmulChecker
     from lightning_llmft.faults.fault import Fault, Flip
     from lightning_llmft.recovery.checkpoints import latest_checkpoint
 
@@ -38,6 +39,7 @@ __all__ = [
     "Incident",
     "LLMFTError",
     "LLMFTWarning",
+    "MatmulChecker",
     "UnrecoverableFault",
     "UnsupportedSetup",
     "Verdict",
@@ -54,6 +56,7 @@ _HOMES = {
     "FeatureExtractor": "callbacks.feature_extractor",
     "Flip": "faults.fault",
     "Guard": "callbacks.guard",
+    "MatmulChecker": "callbacks.matmul_checker",
     "attach": "callbacks.attach",
     "latest_checkpoint": "recovery.checkpoints",
 }
@@ -61,6 +64,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "abft":
+            return import_module(f"{__name__}.abft")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -4,13 +4,15 @@ import re
 from pathlib import Path
 
 from benchmarks import collectives, false_alarms, overhead, scoring, step_trials
+from benchmarks.abft import false_alarms as product_alarms
+from benchmarks.abft import recall, speed, training
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
 
 def test_overhead(capsys):
     overhead.main([*TINY, "--block", "2", "--blocks", "2"])
-    assert re.findall(r"(?m)^(.+): median ratio \d", capsys.readouterr().out) == ["detector", "closed loop"]
+    assert re.findall(r"(?m)^(.+): median ratio \d", capsys.readouterr().out) == list(overhead.VARIANTS)[1:]
 
 
 def test_false_alarms(capsys):
@@ -31,3 +33,13 @@ def test_scoring(capsys):
 def test_collectives(capfd):
     collectives.main(["--ranks", "2"])
     assert re.findall(r"(?m)^\| (\w+) \| 2 \| \d", capfd.readouterr().out) == ["DDP", "FSDP2"]
+
+
+def test_checksummed_products(capsys):
+    speed.main(["--models", "tiny", "--tokens", "16", "--seconds", "0"])
+    product_alarms.main(["--models", "tiny", "--products", "10", "10", "10"])
+    recall.main(["--models", "tiny", "--flips", "2"])
+    training.main([*TINY, "--faults", "5"])
+    lines = (r"\| tiny, decode \| \d", r"\| tiny \| bf16 \|", "fp32, fused: .* repaired", r"\| any \| 5 \|")
+    printed = capsys.readouterr().out
+    assert [line for line in lines if not re.search(line, printed)] == []

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from lightning.pytorch import Trainer
 
+from lightning_llmft.abft.training import TrainingChecks
 from lightning_llmft.callbacks.base import find_callback
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.reporter import FeatureReporter, Reporter
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import byte_size, counted
@@ -39,7 +41,7 @@ def protect_fit(trainer: Trainer, extractor: FeatureExtractor, watcher: Callable
     exits = ExitStack()
     on_teardown(trainer, exits.close)
     loop = LightningLoop(trainer, recovery.observers if recovery else (), depth)
-    protect(loop, extractor, detector, recovery, exits, watcher)
+    protect(loop, extractor, detector, recovery, find_callback(trainer, MatmulChecker), exits, watcher)
 
 
 def protect(
@@ -47,6 +49,7 @@ def protect(
     extractor: FeatureExtractor,
     detector: FaultDetector | None,
     recovery: DualRecovery | None,
+    checker: MatmulChecker | None,
     exits: ExitStack,
     watcher: Callable[..., Watcher] = Watcher,
 ) -> None:
@@ -58,7 +61,8 @@ def protect(
     guard = StateGuard(loop.state, detector.self_updating if detector else (), with_checksums=bool(detector))
     watch = detector._watch if detector else RiseWatch()
     scorer = detector._scorer if detector else Scorer(shipped_model(), DEFAULT_RATE)
-    monitor = Monitor(loop, reporter, guard, extractor._history, watch, scorer)
+    products = TrainingChecks(checker._install(loop.state.model, loop.team.rank, exits)) if checker else None
+    monitor = Monitor(loop, reporter, guard, extractor._history, watch, scorer, products)
     if recovery:
         responder: Watcher = Recoverer(monitor, _options(recovery, loop.root))
         recovery._loop = loop

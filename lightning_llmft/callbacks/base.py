@@ -1,4 +1,4 @@
-"""What the four callbacks share."""
+"""What the callbacks share."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
@@ -6,7 +6,8 @@ from typing import Any, ClassVar, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.loops.lightning_host import require_known_strategy
+from lightning_llmft.core.team import Team
+from lightning_llmft.loops.lightning_host import require_known_strategy, team_of
 from lightning_llmft.loops.standalone import StandaloneCallback
 
 C = TypeVar("C", bound=Callback)
@@ -23,18 +24,42 @@ def only_one(callbacks: Iterable[object], kind: type[C]) -> C | None:
     return found[0] if found else None
 
 
+def require_same_on_all_ranks(callbacks: Iterable[object], team: Team) -> None:
+    """Ranks that decide differently would wait for each other for ever."""
+    own = sorted(callback._described() for callback in callbacks if isinstance(callback, LLMFTCallback))
+    everyone = team.gather(own)
+    for rank in (rank for rank, found in enumerate(everyone) if found != everyone[0]):
+        first, other = (
+            ", ".join(one for one in mine if one not in theirs) or "nothing"
+            for mine, theirs in ((everyone[0], everyone[rank]), (everyone[rank], everyone[0]))
+        )
+        raise ConfigurationError(
+            f"Every rank needs the same callbacks, but rank 0 has {first} where rank {rank} has {other}. To strike "
+            "one rank, give all of them Fault(rank=...)."
+        )
+
+
 class LLMFTCallback(Callback, StandaloneCallback):
     """Versions the checkpoint state, and tells a new run from a resumed one. It serves both of Lightning's packages."""
 
     _STATE_VERSION: ClassVar[int] = 1
+    _SAME_ON_ALL_RANKS: ClassVar[tuple[str, ...]] = ()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             require_known_strategy(trainer)
+            callbacks = [one for one in trainer.callbacks if isinstance(one, LLMFTCallback)]  # type: ignore[attr-defined]
+            if self is callbacks[0]:
+                require_same_on_all_ranks(callbacks, team_of(trainer))
             # A checkpoint, if there is one, is loaded after this.
             if trainer.global_step == 0:
                 self._reset()
         self._bring_defaults(trainer, pl_module, stage)
+
+    def _described(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._SAME_ON_ALL_RANKS)})"
+        )
 
     def _reset(self) -> None:
         raise NotImplementedError

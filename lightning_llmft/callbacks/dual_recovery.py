@@ -40,6 +40,8 @@ class DualRecovery(LLMFTCallback):
         replaying: True while a step is being run again, for code with side effects of its own.
     """
 
+    _SAME_ON_ALL_RANKS = ("audit_every", "snapshot_every", "max_skips", "on_unrecoverable", "max_strikes")
+
     def __init__(
         self,
         *,

@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
-from lightning_llmft.callbacks.output import say
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.records import Alarm
+from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
@@ -36,6 +36,8 @@ class FaultDetector(LLMFTCallback):
     Attributes:
         alarms: Every alarm so far.
     """
+
+    _SAME_ON_ALL_RANKS = ("false_alarm_rate", "stop_on_alarm", "self_updating")
 
     def __init__(
         self,

@@ -1,11 +1,12 @@
 """The callback that plays faulty hardware."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
@@ -18,18 +19,20 @@ from lightning_llmft.core.errors import LLMFTWarning
 from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.core.team import Team
 from lightning_llmft.core.text import counted, listed
-from lightning_llmft.faults.fault import Fault, Flip
+from lightning_llmft.faults.fault import SITES, Fault, Flip
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.loops.lightning_faults import follow_passes
 from lightning_llmft.loops.lightning_host import LightningHost, on_teardown, parallelism_of, team_of
 from lightning_llmft.loops.run_state import training_state
 
 # What a stored fault that lacks these fields means.
-_LATER_FIELDS = {"rank": None, "stage": "before_reduce"}
+_LATER_FIELDS = {"rank": None, "stage": "before_reduce", "product": "forward"}
+
+_INFERENCE_SITES = ("matmul", "activation", "weight")
 
 
 class FaultInjector(LLMFTCallback):
-    """Flips real bits during training. It never touches the run's random generators.
+    """Flips real bits during training or inference. It never touches the run's random generators.
 
     Args:
         faults: What to inject.
@@ -49,6 +52,7 @@ class FaultInjector(LLMFTCallback):
         self.seed = seed
         self._injection: Injection | None = None
         self._log: EventLog | None = None
+        self._calls = 0
         self._reset()
 
     def _reset(self) -> None:
@@ -81,6 +85,7 @@ class FaultInjector(LLMFTCallback):
         team: Team,
         log: EventLog | None,
         exits: ExitStack,
+        sites: Collection[str] = SITES,
     ) -> Injection:
         def record(flips: list[Flip]) -> None:
             self.flips += flips
@@ -88,8 +93,8 @@ class FaultInjector(LLMFTCallback):
             if log:
                 log.write_all("flip", map(vars, flips))
 
-        injection = Injection(self.faults, self.seed, model, optimizers, parallelism, team, self.flips, record)
-        self._injection, self._log = injection, log
+        injection = Injection(self.faults, self.seed, model, optimizers, parallelism, team, self.flips, record, sites)
+        self._injection, self._log, self._calls = injection, log, 0
         for name in ("_injection", "_log"):
             exits.callback(setattr, self, name, None)
         exits.callback(injection.remove)
@@ -111,9 +116,46 @@ class FaultInjector(LLMFTCallback):
         if self._injection:
             self._injection.tick(trainer.global_step)
 
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+    @contextmanager
+    def inference(self, model: nn.Module) -> Iterator["FaultInjector"]:
+        """Strikes ``model`` within the ``with`` block. A fault's ``step`` counts its calls, from 0."""
+        with Problems("FaultInjector.inference") as problems:
+            problems.require(isinstance(model, nn.Module), f"`model` must be a module, got {type(model).__name__}")
+            for fault in self.faults:
+                problems.require(
+                    fault.site in _INFERENCE_SITES and fault.product == "forward",
+                    f"the fault ({fault}) needs training; inference has the sites {', '.join(_INFERENCE_SITES)}",
+                )
+        self._reset()
+        with ExitStack() as exits:
+            self._install(model, [], Parallelism(model), Team(torch.device("cpu")), None, exits, _INFERENCE_SITES)
+            exits.callback(model.register_forward_pre_hook(lambda *_: self._next_call()).remove)
+            yield self
+            self._warn_of_missed(self._calls)
+
+    def _next_call(self) -> None:
+        assert self._injection is not None
+        self._injection.tick(self._calls)
+        self._injection.begin_pass()
+        self._calls += 1
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Outside a fit only products are struck, so that a Trainer can evaluate what the other faults have done.
+        if trainer.state.fn != "fit" and any(fault.site == "matmul" for fault in self.faults):
+            on_teardown(trainer, (exits := ExitStack()).close)
+            self._install(pl_module, [], parallelism_of(trainer), team_of(trainer), None, exits, ["matmul"])
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._injection:
-            self._injection.disarm()
+            self._injection.disarm() if trainer.state.fn == "fit" else self._next_call()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._warn_of_missed(self._calls)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_end = on_predict_end = on_validation_end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._share_flips(team_of(trainer))

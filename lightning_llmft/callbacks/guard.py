@@ -1,5 +1,7 @@
 """The callbacks in a hand-written Accelerate or Fabric loop."""
 
+import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,8 +12,9 @@ from torch import Tensor, nn
 
 from lightning_llmft.callbacks.session import Session
 from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.loops.hand_written import HandWrittenLoop
+from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.runtimes import runtime_for
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ class Guard:
         accelerator: An ``accelerate.Accelerator`` or a ``lightning.Fabric``.
         model: As it came back from ``prepare`` or ``setup``.
         optimizer: Likewise; one, or a list.
-        callbacks: Any of the four. Each brings the defaults of those that it needs.
+        callbacks: Any of this package's. Each brings the defaults of those that it needs.
         max_grad_norm: Clip the gradients to this norm, once their verdict is reached.
         before_update: Called after that, and again in a rollback. Whatever else changes gradients belongs here.
         scheduler: One or a list, for the checkpoint of a stop. Accelerate knows those that it prepared.
@@ -69,6 +72,8 @@ class Guard:
         self._update_options = max_grad_norm, before_update
         exits = ExitStack()
         runtime.install(self._session, exits)
+        for one in runtime.optimizers[:1]:
+            exits.callback(wrap(one, "step", _warn_if_bypassed(self._session)))
         exits.callback(self._session.leave)
         # A loop that never closes its guard still gets its summary, and leaves no snapshots on disk.
         self._release = weakref.finalize(self, exits.close)
@@ -127,6 +132,19 @@ class Guard:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._session.load_state(state_dict)
+
+
+def _warn_if_bypassed(session: Session[HandWrittenLoop]) -> Callable[..., Any]:
+    # The first may be the idle one with which PyTorch loads a sharded optimizer.
+    unguarded = itertools.count(1)
+
+    def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if session.loop is None and next(unguarded) == 2:
+            message = "The optimizer steps, but nothing is protected: run the passes through `guard.backward`."
+            warnings.warn(message, LLMFTWarning, stacklevel=3)
+        return original(*args, **kwargs)
+
+    return step
 
 
 def _as_list(value: Any) -> list[Any]:

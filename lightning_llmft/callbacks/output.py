@@ -1,24 +1,13 @@
-"""Where the callbacks write: the terminal, the run's folder and the event log."""
+"""The event log."""
 
-import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-
-from tqdm import tqdm
 
 from lightning_llmft.core.jsonl import JsonLinesWriter
 from lightning_llmft.loops.host import Host
 
 EVENT_LOG_VERSION = 1
-
-
-def say(message: str) -> None:
-    """One line that does not garble a progress bar. A closed terminal is no reason to stop training."""
-    try:
-        tqdm.write(f"llmft: {message}", file=sys.stderr)
-    except (OSError, ValueError):
-        return
 
 
 class EventLog:

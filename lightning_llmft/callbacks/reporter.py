@@ -9,11 +9,12 @@ from rich.console import Console
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
-from lightning_llmft.callbacks.output import EventLog, say
+from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.callbacks.summary import summary_table
 from lightning_llmft.core.errors import LLMFTWarning
 from lightning_llmft.core.jsonl import JsonLinesWriter
 from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
+from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.features import FEATURE_VERSION, Features
 from lightning_llmft.loops.host import Host
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lightning_llmft.callbacks.assembly import check_together, protect
-from lightning_llmft.callbacks.base import LLMFTCallback, only_one
+from lightning_llmft.callbacks.base import LLMFTCallback, only_one, require_same_on_all_ranks
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.fault_injector import FaultInjector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.core.team import Team
+from lightning_llmft.loops import runtimes
 from lightning_llmft.loops.host import warn_of_refused_checkpoint
 from lightning_llmft.loops.stepped import SteppedLoop
+from lightning_llmft.recovery.checkpoints import seal_checkpoint
 
 STATE_VERSION = 1
 L = TypeVar("L", bound=SteppedLoop)
@@ -31,14 +35,18 @@ class Session(Generic[L]):
         with Problems(owner) as problems:
             problems.list_of("callbacks", callbacks, LLMFTCallback, "lightning_llmft's callbacks")
         self.team = team
+        require_same_on_all_ranks(callbacks, team)
         self.recovery, self._injector = only_one(callbacks, DualRecovery), only_one(callbacks, FaultInjector)
-        self._detector = only_one(callbacks, FaultDetector) or (FaultDetector() if self.recovery else None)
+        self._checker = only_one(callbacks, MatmulChecker)
+        needs_detector = self.recovery or self._checker
+        self._detector = only_one(callbacks, FaultDetector) or (FaultDetector() if needs_detector else None)
         self._extractor = only_one(callbacks, FeatureExtractor) or (FeatureExtractor() if self._detector else None)
         check_together(self._detector, self.recovery, others)
-        every = (self._injector, self._extractor, self._detector, self.recovery)
+        every = (self._injector, self._extractor, self._detector, self.recovery, self._checker)
         self._callbacks: list[LLMFTCallback] = [callback for callback in every if callback]
         self.loop: L | None = None
         self._exits = ExitStack()
+        self._has_failed = False
         self.reset()
 
     @property
@@ -52,9 +60,16 @@ class Session(Generic[L]):
 
     @contextmanager
     def running(self, make_loop: Callable[[], L]) -> Iterator[L]:
+        if self._has_failed and not self.team.all_come(runtimes.PATIENCE):
+            raise UnsupportedSetup(
+                f"Rank {self.team.rank} went on after an error that other ranks did not have. The callbacks can start "
+                "afresh only on all ranks together, so let such an error end the job, and restart it."
+            )
+        self._has_failed = False
         try:
             yield self.loop or self._start(make_loop())
         except BaseException:
+            self._has_failed = True
             self.stop()
             raise
 
@@ -68,7 +83,7 @@ class Session(Generic[L]):
                 state.model, state.optimizers, loop.parallelism, loop.team, log, exits
             )
         if self._extractor:
-            protect(loop, self._extractor, detector, self.recovery, exits)
+            protect(loop, self._extractor, detector, self.recovery, self._checker, exits)
         return loop
 
     def stop(self) -> None:
@@ -111,6 +126,11 @@ class Session(Generic[L]):
         if self._injector:
             self._injector._share_flips(self.team)
         return self.state()
+
+    def seal(self, path: Path, *, weights_only: bool) -> None:
+        seal_checkpoint(path, self.step, self.team, weights_only=weights_only)
+        if self.loop and self.loop.engine:
+            self.loop.engine.note_checkpoint(path)
 
     def state(self) -> dict[str, Any]:
         callbacks = {callback.state_key: callback.state_dict() for callback in self._callbacks}

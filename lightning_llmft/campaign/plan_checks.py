@@ -23,7 +23,7 @@ from lightning_llmft.campaign.plan_file import plain_values
 from lightning_llmft.core.arguments import Problems, suggestion
 from lightning_llmft.core.bits import BIT_FIELDS
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.faults.fault import CORRUPTIONS, KINDS, MOST_BITS, ONE_PROCESS_SITES, REGIONS
+from lightning_llmft.faults.fault import CAMPAIGN_SITES, CORRUPTIONS, KINDS, MOST_BITS, REGIONS
 
 _TRAINER_KEYS = (
     "accumulate_grad_batches",
@@ -186,9 +186,7 @@ def _fault_space(faults: _Section) -> FaultSpace:
             problems.one_of(name, value, CORRUPTIONS)
 
     return FaultSpace(
-        sites=faults.choices(
-            "sites", [site for site in ONE_PROCESS_SITES if site != "loss"], one_of(ONE_PROCESS_SITES)
-        ),
+        sites=faults.choices("sites", [site for site in CAMPAIGN_SITES if site != "loss"], one_of(CAMPAIGN_SITES)),
         modules=faults.texts("modules", []),
         bits=faults.choices("bits", ["any"], bits),
         bit_counts=faults.choices("bit_counts", [1], between(1, MOST_BITS)),

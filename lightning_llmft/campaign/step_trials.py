@@ -68,7 +68,7 @@ class _Striker(HealthyWatcher):
         self._waiting: dict[int, list[Trial]] = defaultdict(list)
         for trial in trials:
             self._waiting[trial.step].append(trial)
-        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track)
+        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track, self.loop.team.device)
         self._attributes = AttributeWatch(self.loop, self.sink, self._side)
         self._window: list[tuple[RetainedBatch, SideState]] = []
         self._own_values: Values

@@ -14,7 +14,7 @@ from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.tally import Tally, groups_of
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import counted, listed, printable
-from lightning_llmft.faults.fault import ONE_PROCESS_SITES
+from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
 
 _AXES = {
@@ -128,7 +128,7 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
     if absent := [name for name in OUTCOMES if not outcomes[name]]:
         findings.append(f"Without protection, these did not occur: {', '.join(absent)}.")
     by_site = {site: counts for (_, site), counts in tally.cells["full", "site"].items()}
-    sites = [site for site in ONE_PROCESS_SITES if site in by_site]
+    sites = [site for site in CAMPAIGN_SITES if site in by_site]
     cells = {(name, site): Share(by_site[site][name], by_site[site].total()) for name in OUTCOMES for site in sites}
     yield Section(
         title="Full trials",
@@ -207,7 +207,7 @@ def _heat_maps(folder: Folder, tally: Tally, kind: str, benign: str, label: str)
             continue
         values = sorted({value for value, _ in counts}, key=lambda value: (places.get(value, 0), value))
         names = {value: "{}, step {}".format(*value) if axis == "phase" else str(value) for value in values}
-        sites = [site for site in ONE_PROCESS_SITES if any(site == struck for _, struck in counts)]
+        sites = [site for site in CAMPAIGN_SITES if any(site == struck for _, struck in counts)]
         cells = {
             (names[value], site): Share(outcomes.total() - outcomes[benign], outcomes.total())
             for (value, site), outcomes in counts.items()

@@ -17,6 +17,7 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
+    "abft": _Command("lightning_llmft.cli.abft", "profile checksummed matrix products on a model", extra="recipes"),
     "campaign": _Command("lightning_llmft.cli.campaign", "inject many faults into a recipe, and report how it fails"),
     "demo": _Command(
         "lightning_llmft.cli.demo",

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.text import printable
+from lightning_llmft.core.text import aligned, printable
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, read_strikes
 
 
@@ -36,7 +36,5 @@ def run(argv: list[str]) -> int:
     for place, records in sorted(by_device.items(), key=lambda item: (-len(item[1]), item[0])):
         host, device = map(printable, place)
         rows.append((host, device, str(len(records)), str(records[-1]["step"]), "yes" if place in excluded else "no"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    print("\n".join(lines) if by_device else f"No device has a fault on record in {path}.")
+    print(aligned(rows) if by_device else f"No device has a fault on record in {path}.")
     return 0

@@ -1,5 +1,7 @@
 """64-bit checksums of tensors of any dtype, computed where the tensors live."""
 
+import ctypes
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,6 +18,8 @@ Checksums = dict[str, int]
 _FOLD_WIDTH = 1021
 # Bounds the scratch memory on the device, in 8-byte words.
 _BATCH_WORDS = 1 << 20
+# One type for all sizes, since ctypes keeps every array type that it has made.
+_ADDRESS_SPACE = ctypes.POINTER(ctypes.c_char * (sys.maxsize >> 8))
 _ODD_CONSTANTS = (-0x61C8864680B583EB, 0x2545F4914F6CDD1D, -0x40A7B892E31B1A47)
 
 
@@ -28,7 +32,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
         sums[name] = hash((tensor.numel(), tensor.element_size()))
         if tensor.is_cpu:
             for part in parts:
-                sums[name] = xxhash.xxh3_64_intdigest(_buffer(part), seed=sums[name] % 2**64)
+                sums[name] = _hash_on_host(part, sums[name] % 2**64)
         else:
             on_device.setdefault(tensor.device, []).extend((name, part) for part in parts)
     owners = [[name for name, _ in entries] for entries in on_device.values()]
@@ -42,10 +46,15 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
     return Pending([folded_checksums([part for _, part in entries]) for entries in on_device.values()], finish)
 
 
-def _buffer(tensor: Tensor) -> memoryview:
-    plain = tensor.dtype == torch.float32 and type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg()
-    # The general way takes five calls, which for a small tensor cost more than hashing it.
-    return (tensor if plain and tensor.numel() else raw_bytes(tensor)).numpy().data
+def _hash_on_host(tensor: Tensor, seed: int) -> int:
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    if type(tensor) is not Tensor or not tensor.numel() or not tensor.untyped_storage().size():
+        return xxhash.xxh3_64_intdigest(raw_bytes(tensor).numpy().data, seed)
+    # Not through NumPy, after which a storage can never be resized, as FSDP needs.
+    return xxhash.xxh3_64_intdigest(
+        memoryview(ctypes.cast(tensor.data_ptr(), _ADDRESS_SPACE)[0])[: tensor.nbytes], seed
+    )
 
 
 def checksum(tensor: Tensor) -> int:

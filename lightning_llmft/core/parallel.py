@@ -1,17 +1,20 @@
 """How PyTorch's wrappers spread a model over ranks. The only place for their private attributes."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_llmft.core.shards import is_distributed
 from lightning_llmft.core.state import plain_name
+
+_ZERO_AT_FIRST = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
 
 
 def _instances(root: nn.Module, home: str, name: str) -> list[Any]:
@@ -28,6 +31,7 @@ class Parallelism:
     Attributes:
         ddp, deepspeed: The wrapper of that kind, if there is one.
         fsdp1, fsdp2: The modules that are sharded as one unit.
+        has_local_updates: Set by a loop that has updated without a reduce, as local SGD does.
     """
 
     def __init__(self, model: nn.Module, wrapper: nn.Module | None = None, ranks: int = 1) -> None:
@@ -38,6 +42,7 @@ class Parallelism:
         self.fsdp1 = _instances(root, "torch.distributed.fsdp", "FullyShardedDataParallel")
         self.fsdp2 = _instances(root, "torch.distributed.fsdp", "FSDPModule")
         self._has_dtensors = any(map(is_distributed, model.parameters()))
+        self.has_local_updates = False
 
     @property
     def name(self) -> str:
@@ -91,6 +96,30 @@ class Parallelism:
                 handle.post_reshard()
                 handle._prefetched = False
 
+    def drop_unreduced(self) -> None:
+        """Forgets what passes within ``no_sync`` have added up, out of the optimizer's sight."""
+        for group in self._fsdp2_groups():
+            group._partial_reduce_output = None
+            for weight in group.fsdp_params:
+                weight.unsharded_accumulated_grad = None
+                if hasattr(weight, "_unsharded_param"):
+                    weight._unsharded_param.grad = None
+        for flat in (unit._handle.flat_param for unit in self.fsdp1 if unit._handle):
+            if flat.grad is not None and flat.grad.shape != flat.shape:
+                flat.grad = None
+
+    def prepare_to_save(self, optimizers: Sequence[Optimizer]) -> None:
+        """Saving shards makes an unused optimizer take an idle step, which would count in Adam's bias correction."""
+        for optimizer in optimizers if self._has_dtensors else ():
+            if not optimizer.state:
+                from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+                optimizer.zero_grad()
+                _init_optim_state(optimizer)
+                for entry in optimizer.state.values():
+                    for key in entry.keys() & _ZERO_AT_FIRST:
+                        entry[key].zero_()
+
     def managed_attributes(self) -> dict[int, set[str]]:
         """By the id of each module: attributes that the wrapper swaps as it gathers and frees weights."""
         managed = {id(unit): set(vars(unit)) for unit in self.fsdp1}
@@ -104,7 +133,7 @@ class Parallelism:
         plain = (type(None), torch.distributed.ProcessGroup)
         return next((hook.__name__ for hook, state in hooks if not isinstance(state, plain)), None)
 
-    def replica_key(self, name: str, weight: Tensor) -> tuple[Hashable, Hashable] | None:
+    def replica_key(self, name: str, weight: Tensor, device: torch.device) -> tuple[Hashable, Hashable] | None:
         """A kind of layout, and this rank's part in it. Ranks with equal keys hold the same values."""
         if self._ranks == 1 or self.fsdp1:
             return None
@@ -113,7 +142,7 @@ class Parallelism:
         if self.deepspeed:
             return None if self.deepspeed.zero_optimization_partition_weights() else ("plain", ())
         # Tensor-parallel ranks each compute the gradient of a weight that they share, so kernel noise parts them.
-        repeats = weight.is_cpu or torch.are_deterministic_algorithms_enabled()
+        repeats = device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
         if not is_distributed(weight):
             return ("plain", ()) if self.has_whole_replicas or repeats else None
         whole: Any = weight
@@ -130,8 +159,8 @@ class Parallelism:
         Under FSDP that is a gathered copy, which is in place only once its unit's forward pass begins.
         """
         units = [*self.fsdp2, *(unit._fsdp_wrapped_module for unit in self.fsdp1)]
-        paths = {module: plain_name(f"{path}.") if path else "" for path, module in self._model.named_modules()}
-        order = {module: position for position, module in enumerate(paths)}
+        # By id, since a torchmetric's hash changes with its state.
+        paths = {id(module): plain_name(f"{path}.") if path else "" for path, module in self._model.named_modules()}
         seen: dict[int, Tensor] = {}
 
         def visit(modules: list[nn.Module]) -> None:
@@ -139,7 +168,7 @@ class Parallelism:
                 for key, weight in module._parameters.items():
                     if weight is not None and weight.requires_grad and id(weight) not in seen:
                         seen[id(weight)] = weight
-                        found(paths[module] + key, weight)
+                        found(paths[id(module)] + key, weight)
 
         def watch(unit: nn.Module, modules: list[nn.Module]) -> None:
             @torch.compiler.disable
@@ -151,9 +180,9 @@ class Parallelism:
 
         hooks.callback(seen.clear)
         # Outer units come first, so that each module ends up with the innermost one.
-        owners = {module: unit for unit in units if unit in order for module in unit.modules()}
+        owners = {module: unit for unit in units if id(unit) in paths for module in unit.modules()}
         members: dict[nn.Module | None, list[nn.Module]] = {}
-        for module in paths:
+        for module in self._model.modules():
             members.setdefault(owners.get(module), []).append(module)
         visit(members.pop(None, []))
         for unit, modules in members.items():

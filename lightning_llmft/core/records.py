@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Verdict(StrEnum):
@@ -23,6 +24,19 @@ class Action(StrEnum):
     SKIP = "skip"
 
 
+class Mismatch(NamedTuple):
+    """A matrix product that missed its checksum, by ``excess`` times what round-off explains."""
+
+    layer: str
+    product: str
+    scheme: str
+    excess: float
+
+
+# A mismatch that repeats is round-off that was not foreseen, unless its excess is above this.
+BEYOND_ROUND_OFF = 100.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Alarm:
     """A suspicion.
@@ -31,7 +45,7 @@ class Alarm:
         step: ``trainer.global_step`` before that step's update.
         score: How far the evidence is past the threshold, which lies at 1. Infinite for hard evidence.
         reason: The evidence, in words.
-        kind: ``non_finite``, ``checksum``, ``statistics``, ``state_jump`` or ``sustained_rise``.
+        kind: ``non_finite``, ``checksum``, ``matmul``, ``statistics``, ``state_jump`` or ``sustained_rise``.
         severe: Whether healthy runs almost never look like this.
         drivers: For ``statistics``, the features that raised the score most, with their SHAP values.
         rank: In a job of several ranks, the one that saw it. That need not be the one at fault.

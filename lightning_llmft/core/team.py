@@ -111,3 +111,17 @@ class Team:
             return False
         store.delete_key(key)
         return True
+
+    def all_come(self, patience: timedelta) -> bool:
+        """False if some rank does not come here too. No collective either."""
+        if self.is_alone:
+            return True
+        store = dist.distributed_c10d._get_default_store()
+        rounds, place = divmod(store.add("llmft/roll-call", 1) - 1, self.size)
+        if place == self.size - 1:
+            store.set(f"llmft/roll-call/{rounds}", "")
+        try:
+            store.wait([f"llmft/roll-call/{rounds}"], patience)
+        except RuntimeError:
+            return False
+        return True

@@ -1,6 +1,6 @@
 """Numbers and lists as a person would say them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def times(ratio: float) -> str:
@@ -37,3 +37,9 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a terminal does not obey them."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose lines are never wrapped, so that other tools can read it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -4,18 +4,20 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torchmetrics import Metric
 
 from lightning_llmft.core.checksum import Checksums
 from lightning_llmft.core.compiled import compiled_modules
 from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.parallel import Parallelism
-from lightning_llmft.core.pending import scalars
+from lightning_llmft.core.pending import Pending, scalars
+from lightning_llmft.core.records import Mismatch
 from lightning_llmft.core.shards import local
 from lightning_llmft.core.state import Slot, plain_name, version_of
 from lightning_llmft.detection.measures import extremes, largest, measurable, slope
@@ -44,6 +46,24 @@ class Series(NamedTuple):
 Sizes = dict[str, Series]
 
 
+class ProductChecks(Protocol):
+    """Checks of the matrix products in a pass."""
+
+    def attach(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def take(self) -> Pending[list[Mismatch]]: ...
+
+    def note(self, mismatches: list[Mismatch]) -> None:
+        """These are no overflows."""
+
+    def allow(self, mismatches: list[Mismatch]) -> None:
+        """These are small, and repeat."""
+
+
 class JobReading(NamedTuple):
     """Over all ranks: the mean loss, whether every loss and gradient is finite, and a bound on gradient elements."""
 
@@ -70,6 +90,7 @@ class Reading:
     loss_scale: float | None
     arrivals: tuple[str, ...] = ()
     own_sums: list[Checksums] | None = None
+    mismatches: tuple[Mismatch, ...] = ()
     job: JobReading | None = None
 
     @property
@@ -123,14 +144,16 @@ class Probes:
     never meet them.
     """
 
-    def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism, products: ProductChecks | None = None) -> None:
         self._model = model
         self.own = OwnGradients(parallelism) if parallelism.reduces_gradients else None
+        self.products = products
+        self._helpers = [helper for helper in (self.own, products) if helper]
         self._handles: list[RemovableHandle] = []
         self._outputs: list[tuple[str, Sequence[Tensor]]] = []
         self._latest: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
         self._losses: list[Tensor] = []
-        self.layers: dict[nn.Module, str] = {}
+        self.layers: list[tuple[str, nn.Module]] = []
         self.unprobed = 0
         self.find_layers()
 
@@ -143,39 +166,43 @@ class Probes:
             if fused or isinstance(module, torch.jit.ScriptModule):
                 hidden.update(module.modules())
         # Blocks too: a norm turns a huge value in the residual stream into zeros, which no leaf would show.
-        layers = {
-            module: plain_name(name)
+        layers = [
+            (plain_name(name), module)
             for name, module in self._model.named_modules()
-            if type(module).forward is not nn.Module.forward
-        }
-        self.layers = {module: name for module, name in layers.items() if name and module not in hidden}
-        self.unprobed = len(hidden.intersection(layers))
+            if type(module).forward is not nn.Module.forward and not isinstance(module, Metric)
+        ]
+        self.layers = [(name, module) for name, module in layers if name and module not in hidden]
+        self.unprobed = sum(module in hidden for _, module in layers)
 
     def clear(self) -> None:
         self._outputs, self._losses = [], []
-        if self.own:
-            self.own.clear()
+        for helper in self._helpers:
+            helper.clear()
 
     def attach(self) -> None:
-        def probe(module: nn.Module, _: Any, output: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self._note_output(module, output)
+        def probe_of(name: str, layer: nn.Module) -> Callable[..., None]:
+            def probe(module: nn.Module, _: Any, output: Any) -> None:
+                # A copy that was made during the pass has the hook too.
+                if not torch.compiler.is_compiling() and module is layer:
+                    self._note_output(name, output)
+
+            return probe
 
         if not self._handles:
-            self._handles = [module.register_forward_hook(probe) for module in self.layers]
-        if self.own:
-            self.own.attach()
+            self._handles = [module.register_forward_hook(probe_of(name, module)) for name, module in self.layers]
+        for helper in self._helpers:
+            helper.attach()
 
     def detach(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles = []
-        if self.own:
-            self.own.detach()
+        for helper in self._helpers:
+            helper.detach()
 
-    def _note_output(self, module: nn.Module, output: Any) -> None:
+    def _note_output(self, name: str, output: Any) -> None:
         tensor = main_output(output)
-        if tensor is None or module not in self.layers or tensor.is_nested or tensor.layout != torch.strided:
+        if tensor is None or tensor.is_nested or tensor.layout != torch.strided:
             return
         tensor = local(tensor)
         if tensor.numel() and tensor.element_size() > 1 and not torch._C._are_functorch_transforms_active():
@@ -183,7 +210,7 @@ class Probes:
             version = version_of(tensor)
             repeated = self._outputs and self._latest[0]() is tensor and self._latest[1] == version
             pair = self._outputs[-1][1] if repeated else torch.aminmax(tensor.detach())
-            self._outputs.append((self.layers[module], pair))
+            self._outputs.append((name, pair))
             self._latest = weakref.ref(tensor), version
 
     def note_loss(self, loss: Tensor | None) -> None:
@@ -210,6 +237,7 @@ class Probes:
             [value for _, values in own for value in values],
             [value for _, pair in self._outputs for value in pair],
         ]
+        checks = self.products.take() if self.products else None
         numbers = iter(scalars([value for part in parts for value in part]).result())
         losses, scale, norms, pairs, dots, own_numbers, outputs = ([next(numbers) for _ in part] for part in parts)
 
@@ -237,7 +265,13 @@ class Probes:
             if self.own:
                 sizes[REDUCED] = Series(applied.names, applied.values / divisor)
         own_sums = [pending.result() for pending in self.own.sums] if self.own and self.own.thorough else None
-        return Reading(losses, sizes, Series(names, slopes), scale[0] if scale else None, arrivals, own_sums)
+        mismatches = tuple(checks.result()) if checks else ()
+        reading = Reading(
+            losses, sizes, Series(names, slopes), scale[0] if scale else None, arrivals, own_sums, mismatches
+        )
+        if self.products and not reading.is_overflow:
+            self.products.note(list(mismatches))
+        return reading
 
 
 def _merged(names: list[str], table: np.ndarray, own_numbers: list[float]) -> tuple[tuple[str, ...], np.ndarray]:

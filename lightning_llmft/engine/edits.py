@@ -2,10 +2,39 @@
 
 from collections import Counter
 
+from torch import Tensor
+
+from lightning_llmft.core.bits import differ_by_single_bits, words
 from lightning_llmft.core.checksum import checksum
+from lightning_llmft.core.shards import local
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.replicas import Replicas
+
+# Arithmetic changes a whole tensor, and a fault hardly ever more than this share of it.
+_LARGEST_FAULT = 0.01
+
+
+def deliberate_edits(monitor: Monitor, journal: Journal, replicas: Replicas, names: list[str]) -> list[str]:
+    """Tensors that only some replicas edited, and in no way like a fault: an average kept on rank 0, say."""
+    team, slots = monitor.loop.team, monitor.loop.state.slots()
+    own = {name for _, values in journal.open_edits() for name in values.copies if name in names}
+    everyone, found = team.gather(own), []
+    for name in (name for name in names if any(name in edited for edited in everyone)):
+        value = local(slots[name].tensor).detach().cpu() if name in slots else None
+        source = next((rank for rank in replicas.group_of(name) if name not in everyone[rank]), None)
+        for sender in sorted(team.union([] if source is None else [source])):
+            unedited = team.broadcast(value, sender)
+            if sender == source and name in own and not _looks_like_a_fault(unedited, value):
+                found.append(name)
+    return team.union(found)
+
+
+def _looks_like_a_fault(before: Tensor | None, after: Tensor | None) -> bool:
+    if before is None or after is None or before.shape != after.shape or before.dtype != after.dtype:
+        return False
+    changed = int((words(before) != words(after)).sum())
+    return changed <= _LARGEST_FAULT * after.numel() or differ_by_single_bits(before, after)
 
 
 def reconcile_edits(monitor: Monitor, journal: Journal, replicas: Replicas, names: list[str]) -> list[str]:

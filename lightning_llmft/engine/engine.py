@@ -4,10 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from lightning_llmft.core.records import Alarm
 from lightning_llmft.core.text import counted, listed
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.detection.probes import Reading
@@ -86,7 +88,7 @@ class Engine:
         with self._working():
             self._loop.parallelism.reshard()
             if ends_step:
-                self._seal_update()
+                self._seal_update(repeatable)
             elif self._guard.was_touched():  # by the pass itself, as running statistics are
                 self._guard.note_versions(self._loop.state.slots())
             self.responder.end_micro_batch(ends_step=ends_step, repeatable=repeatable)
@@ -96,6 +98,16 @@ class Engine:
                 self.responder.review()
             if user_code_follows:
                 self._open_gap()
+
+    def end_without_update(self) -> None:
+        """The loop has left out the update, so all since the verdict was a gap."""
+        self.in_micro_batch = False
+        with self._working():
+            self._loop.parallelism.reshard()
+            self._guard.seal_as_checked()
+            self._count_step()
+            self.responder.end_micro_batch(ends_step=True, repeatable=False)
+            self._open_gap()
 
     def verify(self, *, user_code_follows: bool) -> bool:
         """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good.
@@ -113,23 +125,33 @@ class Engine:
                     self._open_gap()
         return self._guard.trusted
 
+    def note_checkpoint(self, path: Path) -> None:
+        self._monitor.note_checkpoint(path)
+
     def close(self) -> None:
         self._monitor.probes.detach()
         self._monitor.probes.clear()
         self.responder.close()
 
-    def _seal_update(self) -> None:
-        before, after = self._guard.seal, self._guard.reseal()
+    def _count_step(self) -> None:
         self._monitor.probes.clear()
         self._sink.count("steps")
         self.council.has_edits = False
         self._monitor.blame.clear()
+
+    def _seal_update(self, repeatable: bool) -> None:
+        before, after = self._guard.seal, self._guard.reseal()
+        self._count_step()
         if self._applied is None:
             return
         self.council.replicas.updates += self._applied.is_finite
         if self._applied.is_overflow:
             self._sink.count("scaler_overflows")
         self._monitor.note_update(self._step, before, after, self._applied)
+        # Running that step again would undo any edit within it.
+        if not repeatable and (jump := self._monitor.late_alarm()):
+            self._monitor.dismiss(jump)
+            self._announce_edit(jump)
         self._monitor.watch_loss(self._step, self._applied)
 
     def _open_gap(self) -> None:
@@ -170,8 +192,11 @@ class Engine:
         message = f"step {step}: code between steps changed {listed(new)}. Such edits are kept." if new else None
         self._sink.event("edit", message, tensors=edits[:20], count=len(edits))
         if jump := find_jump(step, before.sizes(), self._guard.reseal().sizes(), {}, learning_rate=1.0):
-            reason = f"{jump.reason}. That happened while user code ran, so it counts as an edit and is kept"
-            self.council.announce(replace(jump, reason=reason))
+            self._announce_edit(jump)
+
+    def _announce_edit(self, jump: Alarm) -> None:
+        reason = f"{jump.reason}. That happened while user code ran, so it counts as an edit and is kept"
+        self.council.announce(replace(jump, reason=reason))
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -46,8 +46,10 @@ def _why_persistent(evidence: Evidence) -> str:
         return "Steps that were healthy now come out wrong too"
     if evidence.others_disagree:
         return "Other ranks get another result from the same batch"
+    if evidence.product_stays_wrong:
+        return "It does so in a replay too"
     if evidence.strikes:
-        return f"That makes {evidence.strikes:,} faults on one device, more than `max_strikes`"
+        return f"That makes {counted(evidence.strikes, 'fault')} on one device, more than `max_strikes`"
     return (
         "It needs a third rollback in a row (if the recipe itself changes it, pass FaultDetector(self_updating=[...]))"
     )

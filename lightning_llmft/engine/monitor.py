@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from lightning_llmft.core.products import described
 from lightning_llmft.core.records import Alarm
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.features import FeatureHistory, Features
 from lightning_llmft.detection.jumps import find_jump
-from lightning_llmft.detection.probes import Probes, Reading
+from lightning_llmft.detection.probes import Probes, ProductChecks, Reading
 from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
@@ -16,6 +18,10 @@ from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.engine.blame import Blame
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.seal import Seal, StateGuard
+from lightning_llmft.recovery.checkpoints import disown_checkpoint
+
+# More than are saved within the reach of a rollback.
+_CHECKPOINTS_KEPT = 256
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,12 @@ class Monitor:
         history: FeatureHistory,
         watch: RiseWatch,
         scorer: Scorer,
+        products: ProductChecks | None = None,
     ) -> None:
         self.loop = loop
         self.sink = sink
         self.guard = guard
-        self.probes = Probes(loop.state.model, loop.parallelism)
+        self.probes = Probes(loop.state.model, loop.parallelism, products)
         self.blame = Blame(loop)
         self.reduced = ReducedWatch()
         scorer.share_among(loop.team.size)
@@ -60,6 +67,7 @@ class Monitor:
         self._jump: Alarm | None = None
         self._rise: Alarm | None = None
         self._reported_step = -1
+        self._checkpoints: dict[Path, int] = {}
 
     def observe(self) -> Attempt:
         changed = self.guard.start_check()
@@ -68,7 +76,11 @@ class Monitor:
 
     def assess(self, step: int, reading: Reading) -> tuple[Features, Alarm | None]:
         features = self._history.extract(reading.sizes | self.guard.seal.sizes(), reading.slopes)
-        if reading.is_finite or reading.is_overflow:
+        alarm: Alarm | None
+        if reading.mismatches and reading.is_finite:
+            layer, product, _, excess = max(reading.mismatches, key=lambda mismatch: mismatch.excess)
+            alarm = Alarm(step=step, score=excess, reason=described(layer, product, excess), kind="matmul", severe=True)
+        elif reading.is_finite or reading.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
         else:
@@ -119,8 +131,18 @@ class Monitor:
         if late.kind == "sustained_rise":
             self._rise = None
 
+    def note_checkpoint(self, path: Path) -> None:
+        self._checkpoints.pop(path, None)
+        self._checkpoints = dict([*self._checkpoints.items(), (path, self.loop.step)][-_CHECKPOINTS_KEPT:])
+
     def forget_since(self, step: int) -> None:
-        """Drops what was learnt from steps that turned out to be faulty."""
+        """Drops what was learnt or saved from steps that turned out to be faulty."""
+        for path in [path for path, saved_at in self._checkpoints.items() if saved_at > step]:
+            del self._checkpoints[path]
+            message = f"{path} was saved after step {step}, which has proved wrong. No restart will use it."
+            if self.loop.team.rank == 0:
+                disown_checkpoint(path, message)
+            self.sink.event("checkpoint_wrong", message, checkpoint=str(path))
         self._history.forget_since(step)
         self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)

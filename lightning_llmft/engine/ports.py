@@ -38,6 +38,9 @@ class Loop(Protocol):
     def run(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
         """Runs a recorded micro-batch, with its update if it has one. ``batch`` is a copy; ``context`` is not."""
 
+    def variables(self, context: Any) -> list[Any]:
+        """What a recorded micro-batch reads from the loop, beside its batch."""
+
     def save_checkpoint(self) -> Path:
         """Saves the state as it stands, without asking the engine."""
 

@@ -71,7 +71,7 @@ class Recorder:
 
     def settle(self, findings: Findings) -> None:
         kept = self._snapshots.kept
-        if not findings.snapshots or findings.failure:
+        if not findings.snapshots:
             return None
         doubtful = (findings.diverged or findings.late) and len(kept) > 1
         if findings.snapshots == self._loop.team.size and not doubtful:

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_llmft.core.errors import LLMFTWarning, UnsupportedSetup
-from lightning_llmft.core.records import Action, Alarm, Verdict
+from lightning_llmft.core.records import BEYOND_ROUND_OFF, Action, Alarm, Verdict
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine import explain
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.council import Findings
-from lightning_llmft.engine.edits import reconcile_edits
+from lightning_llmft.engine.edits import deliberate_edits, reconcile_edits
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.noise import Noise
@@ -61,8 +61,8 @@ class Recoverer(Watcher):
         super().__init__(monitor)
         self._options = options
         self._journal = journal = Journal()
-        self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track)
         self._team = team = self.loop.team
+        self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track, team.device)
         self.store: Store = team.together(
             functools.partial(open_store, options.snapshot_dir, options.max_host_bytes, team.neighbours())
         )
@@ -194,6 +194,9 @@ class Recoverer(Watcher):
                 continue
             if (alarm := findings.alarm) is None:
                 break
+            if alarm.kind == "matmul":
+                self._settle_mismatch(alarm, attempt.reading)
+                break
             if alarm.severe and alarm.rank is not None and not asked:
                 asked, attempt = True, self._ask_others(alarm) or attempt
                 if attempt.changed:
@@ -226,6 +229,14 @@ class Recoverer(Watcher):
     def _overflow_alarm(self, suspect: Reading) -> Alarm:
         ranks = self.monitor.blame.peek()
         return self._team.broadcast(non_finite_alarm(self.loop.step, suspect), ranks[0] if ranks else 0)
+
+    def _settle_mismatch(self, alarm: Alarm, reading: Reading) -> None:
+        """A product missed its checksum in a replay too. No batch can cause that."""
+        if alarm.score > BEYOND_ROUND_OFF:
+            self.monitor.blame.note_ranks([alarm.rank or 0])
+            self._conclude(alarm.step, alarm.reason, Evidence(product_stays_wrong=True))
+        assert self.monitor.probes.products is not None
+        self.monitor.probes.products.allow(list(reading.mismatches))
 
     def _ask_others(self, alarm: Alarm) -> Attempt | None:
         assert alarm.rank is not None
@@ -268,6 +279,10 @@ class Recoverer(Watcher):
     def _reunite(self, names: list[str]) -> Attempt | None:
         """Checksums cannot say which replica is right, but running the steps again can."""
         replicas = self.council.replicas
+        if deliberate := deliberate_edits(self.monitor, self._journal, replicas, names):
+            replicas.set_apart(deliberate, meant=True)
+            self.monitor.blame.clear()
+            return None
         self._rollback.mended += reconcile_edits(self.monitor, self._journal, replicas, names)
         outcome = self._rollback.run(None, names)
         outcome.replicas_disagreed = True
@@ -381,8 +396,9 @@ class Recoverer(Watcher):
                 steps[0].own_values.put_back()
         elif snapshot := self._rollback.restore(outcome.start if outcome else None):
             steps = journal.since(snapshot.step) + steps
-            # A stuck bit does not take the restored value.
-            self.guard.trusted = self.snapshots.is_live(snapshot)
+            # A stuck bit does not take the restored value. Of whole replicas, only rank 0's is saved.
+            is_saved = self._team.rank == 0 or not self.loop.parallelism.has_whole_replicas
+            self.guard.trusted = self._team.all(not is_saved or self.snapshots.is_live(snapshot))
         else:
             return
         if steps:

@@ -25,7 +25,8 @@ class Replicas:
         self._apart: set[str] = set()
         self._partial: set[str] = set()
         weights = {name: slot.tensor for name, slot in loop.state.model_slots().items() if slot.kind == "parameter"}
-        keys = {name: key for name, weight in weights.items() if (key := loop.parallelism.replica_key(name, weight))}
+        key_of, device = loop.parallelism.replica_key, self._team.device
+        keys = {name: key for name, weight in weights.items() if (key := key_of(name, weight, device))}
         layouts = self._team.gather(dict(keys.values()))
         peers = {
             (kind, part): tuple(rank for rank, layout in enumerate(layouts) if layout.get(kind) == part)
@@ -40,14 +41,12 @@ class Replicas:
 
     def digest(self) -> int:
         """This rank's term of a sum that is 0 if, and by a wide margin only if, all replicas agree."""
-        totals: Counter[tuple[int, ...]] = Counter()
+        totals: Counter[tuple[int, int]] = Counter()
         for name, value in self._guard.sums.items() if self._groups else ():
-            totals[self.group_of(name)] += value
-        totals.pop((), None)
-        rank = self._team.rank
-        return sum(
-            total % _DIGEST_RANGE * (1 - len(group) if rank == group[0] else 1) for group, total in totals.items()
-        )
+            if group := self.group_of(name):
+                # By id, since hashing a group takes as long as it has ranks.
+                totals[id(group), 1 - len(group) if self._team.rank == group[0] else 1] += value
+        return sum(total % _DIGEST_RANGE * weight for (_, weight), total in totals.items())
 
     def compare(self) -> dict[str, list[int]]:
         """The tensors on which replicas disagree, each with the ranks that a majority outvotes."""
@@ -70,7 +69,8 @@ class Replicas:
     def may_be_meant(self, names: Iterable[str]) -> list[str]:
         """Those that a recipe may never have kept equal. DDP leaves no such doubt about what all ranks hold."""
         early, whole = self.updates <= _EARLY_UPDATES, self._loop.parallelism.has_whole_replicas
-        return [name for name in names if name in self._partial or (early and not whole)]
+        doubtful = (early and not whole) or self._loop.parallelism.has_local_updates
+        return [name for name in names if doubtful or name in self._partial]
 
     def set_apart(self, names: list[str], *, meant: bool) -> None:
         self._apart.update(names)

@@ -97,7 +97,6 @@ def _sizes(reading: Reading, seal: Seal) -> Sizes:
 
 class Rerunner:
     """Attributes:
-    active: Whether something is being run again right now.
     moved_generators: Unregistered generators that the last excursion drew from.
     """
 
@@ -107,7 +106,6 @@ class Rerunner:
         self._journal = journal
         self._side = side
         self._attributes = attributes
-        self.active = False
         self.moved_generators: list[str] = []
         self._present: tuple[SideState, list[Cell]] | None = None
 
@@ -128,12 +126,8 @@ class Rerunner:
         present, set_in_gap = self._present
         generators = side.private_generators()
         self._loop.parallelism.reshard()
-        self.active = True
-        try:
-            with self._loop.reexecuting():
-                yield
-        finally:
-            self.active = False
+        with self._loop.reexecuting():
+            yield
         self.moved_generators = self._loop.team.union(
             name for name, now in side.private_generators().items() if generators.get(name, now) != now
         )
@@ -218,6 +212,7 @@ class Rerunner:
             return update
 
         probes.clear()
+        self._loop.parallelism.drop_unreduced()
         step.own_values = Values(guard.state, guard.self_updating, on_host=False)
         for index, micro_batch in enumerate(step.micro_batches):
             self._side.restore(micro_batch.side, None if rewind and index == 0 else micro_batch.set_in_gap)

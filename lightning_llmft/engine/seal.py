@@ -87,6 +87,10 @@ class StateGuard:
         self._expected, self._groups = self.seal.sums, self._group_layout()
         return self.seal
 
+    def seal_as_checked(self) -> None:
+        """Seals the state as the last check found it, so that what has changed since still counts as an edit."""
+        self.seal = Seal(self._expected, self.seal.sizes)
+
     def _measure(self, slots: dict[str, Slot]) -> Pending[Checksums]:
         self.note_versions(slots)
         return checksums({name: slot.tensor for name, slot in slots.items() if self.with_checksums})

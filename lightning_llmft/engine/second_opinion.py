@@ -3,6 +3,10 @@
 import pickle
 from collections.abc import Callable
 
+import numpy as np
+from torch import Tensor
+
+from lightning_llmft.core.checksum import checksum
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.blame import is_inflated, own_work_differs
@@ -35,6 +39,8 @@ class SecondOpinion:
 
     def ask(self, suspect: int) -> tuple[bool, Attempt | None]:
         """Whether ``suspect`` alone gets a far larger result from its batch, and the new pass over the window."""
+        if self.is_possible and not self._has_same_surroundings():
+            return False, None
         odd, attempt = self._odd_ranks(suspect, lambda theirs, own: is_inflated(theirs, own, _FAR_APART))
         return odd == [suspect], attempt
 
@@ -47,6 +53,14 @@ class SecondOpinion:
                 "step depends on its rank, or that device is faulty"
             )
         return attempt
+
+    def _has_same_surroundings(self) -> bool:
+        """A loss weight that the loop sets for each rank does not travel with the batch."""
+        assert self._journal.current is not None
+        own = []
+        for one in self._journal.current.micro_batches:
+            own.append(_comparable([self._monitor.loop.variables(one.context), self._side.attributes(one.side)]))
+        return self._team.all(own == self._team.broadcast(own))
 
     def _switch_off(self, cause: str) -> None:
         self.is_possible = False
@@ -85,3 +99,16 @@ class SecondOpinion:
         differs = self._team.gather(differ(self._team.broadcast(reading, source), reading))
         usual = sum(differs) * 2 >= len(differs)
         return [rank for rank, one in enumerate(differs) if one != usual]
+
+
+def _comparable(value: object, depth: int = 5) -> object:
+    """The numbers and texts within ``value``."""
+    if isinstance(value, Tensor):
+        return checksum(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes()
+    if isinstance(value, dict) and depth:
+        return {str(key): _comparable(inner, depth - 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return [_comparable(inner, depth - 1) for inner in value]
+    return repr(value) if isinstance(value, int | float | str) else None

@@ -163,6 +163,7 @@ class Watcher:
             message += " No good state is left to save; resume from an earlier checkpoint."
         else:
             try:
+                self.loop.parallelism.prepare_to_save(self.loop.state.optimizers)
                 checkpoint = self.loop.save_checkpoint()
                 message += f" The last good state, before step {self.loop.step}, is in {checkpoint}."
             except Exception as error:  # whatever went wrong here must not hide why the run stops

@@ -8,11 +8,12 @@ from torch import Generator, Tensor
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.bits import BIT_FIELDS
+from lightning_llmft.core.products import PRODUCTS
 
 MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")
-ONE_PROCESS_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
-SITES = (*ONE_PROCESS_SITES, "communication")
+CAMPAIGN_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
+SITES = (*CAMPAIGN_SITES, "communication", "matmul")
 STAGES = ("before_reduce", "after_reduce")
 KINDS = ("transient", "intermittent", "permanent")
 BIT_CORRUPTIONS = ("flip", "stuck_at_0", "stuck_at_1")
@@ -27,8 +28,9 @@ class Fault:
 
     Args:
         site: ``activation`` (a module's output), ``activation_grad`` (the gradient of that output),
-            ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes), ``loss``, or
-            ``communication`` (a gradient on its way between ranks).
+            ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes), ``loss``,
+            ``communication`` (a gradient on its way between ranks) or ``matmul`` (a linear layer's product, before
+            any check of it).
         step: ``trainer.global_step`` before that step's update.
         rate: In place of ``step``: the chance that a new fault of this description arises at each step.
         micro_batch: Position in the accumulation window.
@@ -51,6 +53,7 @@ class Fault:
         probability: That chance.
         rank: The rank that is struck. A sharded tensor is struck in that rank's part.
         stage: For ``communication``: ``before_reduce`` strikes what the rank sends, and ``after_reduce`` what it gets.
+        product: For ``matmul``: ``forward``, ``input_grad`` or ``weight_grad``.
     """
 
     site: str
@@ -71,6 +74,7 @@ class Fault:
     probability: float = 0.5
     rank: int | None = None
     stage: str = "before_reduce"
+    product: str = "forward"
 
     def __post_init__(self) -> None:
         with Problems("Fault") as problems:
@@ -89,6 +93,8 @@ class Fault:
             problems.require(
                 self.stage != "after_reduce" or self.site == "communication", "`stage` applies only to 'communication'"
             )
+            problems.one_of("product", self.product, PRODUCTS)
+            problems.require(self.product == "forward" or self.site == "matmul", "`product` applies only to 'matmul'")
             problems.one_of("region", self.region, REGIONS)
             if not callable(self.corruption):
                 problems.one_of("corruption", self.corruption, CORRUPTIONS)
@@ -104,7 +110,7 @@ class Fault:
             else:
                 problems.require(False, f"`bits` must be a position or one of {BIT_FIELDS}, got {self.bits!r}")
             for name, sites in (
-                ("module", (*MODULE_SITES, *PARAMETER_SITES, "communication")),
+                ("module", (*MODULE_SITES, *PARAMETER_SITES, "communication", "matmul")),
                 ("parameter", (*PARAMETER_SITES, "communication")),
                 ("state", ("optimizer_state", "update")),
             ):

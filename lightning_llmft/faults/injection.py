@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,8 @@ from lightning_llmft.core.parallel import Parallelism, on_own_gradient, put_firs
 from lightning_llmft.core.shards import local, map_local
 from lightning_llmft.core.team import Team
 from lightning_llmft.faults import targets
-from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, Fault, Flip
+from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
+from lightning_llmft.faults.products import strike_product
 from lightning_llmft.faults.strike import Strike
 from lightning_llmft.faults.tap import close_tap, open_tap, tap
 
@@ -30,7 +31,7 @@ class Injection:
     hooks, so that all build the same graph, and only one changes bits.
 
     Attributes:
-        struck: The faults that have struck here, or that are another rank's to report.
+        struck: The faults that have struck here, or that are not this injection's to report.
     """
 
     def __init__(
@@ -43,13 +44,16 @@ class Injection:
         team: Team,
         earlier: Sequence[Flip],
         on_flips: Callable[[list[Flip]], None],
+        sites: Collection[str] = SITES,
     ) -> None:
-        self._faults = faults
+        self._faults, self._sites = faults, sites
         self._seed = seed
         self._model = model
         self._optimizers = optimizers
         self._parallelism, self._team = parallelism, team
         self.struck = {flip.fault for flip in earlier}
+        active = {index: fault for index, fault in enumerate(faults) if fault.site in sites}
+        self.struck.update(index for index in range(len(faults)) if index not in active)
         self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
@@ -57,10 +61,13 @@ class Injection:
         self._pass_hooks = ExitStack()
         self._reached: set[str] = set()
         self._modules = {
-            index: targets.modules_for(fault, model) for index, fault in enumerate(faults) if fault.site in MODULE_SITES
+            index: targets.modules_for(fault, model) for index, fault in active.items() if fault.site in MODULE_SITES
+        }
+        self._products = {
+            index: targets.products_for(fault, model) for index, fault in active.items() if fault.site == "matmul"
         }
         parallelism.reshard()
-        for fault in faults:
+        for fault in active.values():
             self._check_ranks(fault)
             if fault.site in (*PARAMETER_SITES, "communication"):
                 targets.parameters_for(fault, model)  # a bad pattern fails now, not hours into the run
@@ -115,6 +122,10 @@ class Injection:
         for strike in list(self._armed):
             if strike.fault.site in MODULE_SITES:
                 strike.target = strike.draw("target").choice(list(self._modules[strike.index]))
+            elif strike.fault.site == "matmul":
+                strike.target = strike.draw("target").choice(list(layers := self._products[strike.index]))
+                at_product = functools.partial(self._at_product, strike)
+                strike_product(layers[strike.target], strike.fault.product, at_product, self._pass_hooks)
             elif strike.fault.site in ("weight", "optimizer_state"):
                 self._strike_stored(strike)
             elif strike.fault.site in ("weight_grad", "communication") and self._parameter(strike) is not None:
@@ -129,6 +140,10 @@ class Injection:
         else:
             handle = on_own_gradient(weight, functools.partial(self._at_reduce, strike))
         self._pass_hooks.callback(handle.remove)
+
+    def _at_product(self, strike: Strike, result: Tensor) -> None:
+        if not strike.spent:
+            self._flip(strike, result, strike.target)
 
     def _at_reduce(self, strike: Strike, gradient: Tensor) -> None:
         def strike_result() -> None:
@@ -176,6 +191,8 @@ class Injection:
 
     def _arises(self, index: int, step: int) -> bool:
         fault = self._faults[index]
+        if fault.site not in self._sites:
+            return False
         if fault.rate is None:
             return fault.step == step
         return random.Random(f"{self._seed}/{index}/{step}/arises").random() < fault.rate

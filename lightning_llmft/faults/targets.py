@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.names import matching
+from lightning_llmft.core.products import is_product
 from lightning_llmft.core.state import is_layer, plain_name
 from lightning_llmft.faults.fault import Fault
 
@@ -18,6 +19,17 @@ def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
     found = {name: modules[name] for name in matching(modules, fault.module, "Fault: `module`")}
     # Containers such as ModuleList are never called, so they have no output to strike.
     return found if fault.site not in ("activation", "activation_grad") else _called(found, fault)
+
+
+def products_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers that match, or lie inside a module that does."""
+    layers = {plain_name(name): module for name, module in model.named_modules() if is_product(module)}
+    if fault.module is not None:
+        inside = {inner for module in modules_for(fault, model).values() for inner in module.modules()}
+        layers = {name: module for name, module in layers.items() if module in inside}
+    if not layers:
+        raise ConfigurationError(f"Fault ({fault}): there is no nn.Linear or Conv1D to strike.")
+    return layers
 
 
 def _called(modules: dict[str, nn.Module], fault: Fault) -> dict[str, nn.Module]:

@@ -21,12 +21,15 @@ class Bindings:
             return
         read, assigned = names_used(plain.__code__, "LOAD_GLOBAL"), names_used(plain.__code__, "STORE_GLOBAL")
         table = plain.__globals__
-        self._globals = [(table, name, table[name]) for name in read - assigned if name in table]
+        self._globals = [(table, name, table[name]) for name in sorted(read - assigned) if name in table]
         assigned = names_used(plain.__code__, "STORE_DEREF")
         for name, cell in zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True):
             if name not in assigned:
                 with suppress(ValueError):  # not bound yet
                     self._cells.append((cell, cell.cell_contents))
+
+    def values(self) -> list[Any]:
+        return [entry[-1] for entry in (*self._cells, *self._globals)]
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_llmft.core.bits import real_values
 from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.state import version_of
@@ -16,6 +17,10 @@ from lightning_llmft.recovery.registers import Register
 
 # Until the self-test is over, checksums also find writes through `.data`, which versions do not show.
 _CLOSELY_WATCHED_STEPS = 3
+_UNANNOUNCED_ACCUMULATION = (
+    "a step that starts with gradients from before it: call `zero_grad` after each step, and to accumulate, run "
+    "every micro-batch through `guard.backward`, with `sync=False` for all but the last"
+)
 
 
 class HandWrittenLoop(SteppedLoop):
@@ -31,6 +36,7 @@ class HandWrittenLoop(SteppedLoop):
         self._max_grad_norm, self._before_update = max_grad_norm, before_update
         self._closely_until = step + _CLOSELY_WATCHED_STEPS
         self._marks: tuple[list[tuple[int, int]], Checksums] | None = None
+        self._keeps_gradients = False
         self.grad_norm: Tensor | None = None
 
     def backward(self, compute_loss: Callable[..., Any], args: Any, kwargs: Any, *, sync: bool) -> Any:
@@ -40,13 +46,37 @@ class HandWrittenLoop(SteppedLoop):
             if self.injection and (struck := self.injection.end_forward(loss)) is not None:
                 output, loss = struck if output is loss else output, struck
             self.loss = loss.detach()
-            self._runtime.backward(loss)
+            try:
+                self._runtime.backward(loss)
+            except RuntimeError as error:
+                if self.is_reexecuting and "through the graph a second time" in str(error):
+                    raise ConfigurationError(
+                        "guard.backward: the function must run the whole forward pass itself, so that it can be run "
+                        "again. It used a tensor that was computed with gradients outside it."
+                    ) from error
+                raise
             return output
 
+        left_out_update = self._awaiting_update is not None
         one = self.new_pass(run, closes_window=sync)
         if self.engine and self.engine.recovers:
-            one.scope = Bindings(compute_loss).restored
+            one.bindings = Bindings(compute_loss)
+            if one.opens_window and self._starts_with_gradients(left_out_update):
+                raise refusal([_UNANNOUNCED_ACCUMULATION])
         return self.run_live(one, (args, kwargs))
+
+    def _starts_with_gradients(self, left_out_update: bool) -> bool:
+        gradients = self.state.gradients()
+        kept_before, self._keeps_gradients = self._keeps_gradients, bool(gradients)
+        if left_out_update and not self._has_reduced and not self.parallelism.ddp:
+            return True  # a sharding wrapper holds them
+        # Looking waits for the device, so a loop that always zeroes them in place is soon believed.
+        in_doubt = left_out_update or not kept_before or self.step < self._closely_until
+        return in_doubt and any(real_values(gradient).any() for gradient in gradients.values())
+
+    def _count_step(self) -> None:
+        super()._count_step()
+        self._runtime.note_position()
 
     def _on_verdict(self, goes_ahead: bool) -> None:
         self.grad_norm = None
@@ -71,7 +101,10 @@ class HandWrittenLoop(SteppedLoop):
     def _before_live_update(self, *, is_first: bool) -> None:
         if is_first and self._marks is not None and self._marks != self._gradient_marks():
             problem = "code that changes gradients between `guard.backward` and `optimizer.step`"
-            raise refusal([f"{problem}: clip with Guard(max_grad_norm=...), and pass the rest as `before_update`"])
+            advice = (
+                "clip with Guard(max_grad_norm=...), pass the rest as `before_update`, and accumulate with `sync=False`"
+            )
+            raise refusal([f"{problem}: {advice}"])
 
     def _schedulers(self) -> list[Any]:
         return self._runtime.schedulers()

@@ -36,7 +36,7 @@ def _newest(output: Path) -> Path | bool:
     # None has checksums when the callbacks join a run that began without them.
     if not any((folder / MANIFEST_NAME).exists() for folder in folders):
         return folders[-1] if folders else True
-    if (good := newest_good(folders)) is None:
+    if (good := newest_good(folders, weights_suffice=True)) is None:
         raise DamagedCheckpoint(f"No checkpoint in {output} matches its checksums. Name one, or start afresh.")
     return good
 
@@ -53,7 +53,7 @@ def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack)
             original(model, trial)
         finally:
             trainer.args.save_total_limit = limit
-        save_into_folder(folder, keeper, team)
+        save_into_folder(folder, keeper, team, weights_only=trainer.args.save_only_model)
         return folder
 
     def verify_and_save(_: object, model: Any, trial: Any = None) -> None:
@@ -74,7 +74,11 @@ def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack)
         # At an epoch's start the Trainer restores the generators before its loader draws from them.
         for generator, state in zip(generators, dict(epoch_starts).get(trainer.state.global_step, ()), strict=False):
             generator.write(state)
-        return save(trainer.model_wrapped, None)
+        asked, trainer.args.save_only_model = trainer.args.save_only_model, False
+        try:
+            return save(trainer.model_wrapped, None)
+        finally:
+            trainer.args.save_only_model = asked
 
     exits.callback(wrap(trainer, "_save_checkpoint", verify_and_save))
     exits.callback(wrap(trainer.callback_handler, "on_epoch_begin", begin_epoch))

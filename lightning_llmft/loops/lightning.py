@@ -100,7 +100,9 @@ class LightningLoop(LightningHost):
             deserted = trainer.interrupted and not self.team.is_alone
             if engine.is_trusted if deserted else engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS)):
                 original(filepath, *args, **kwargs)
-                seal_checkpoint(Path(filepath), self.step, self.team)
+                weights_only = bool(args[0] if args else kwargs.get("weights_only"))
+                seal_checkpoint(Path(filepath), self.step, self.team, weights_only=weights_only)
+                engine.note_checkpoint(Path(filepath))
             else:
                 warn_of_refused_checkpoint(filepath)
 
@@ -183,6 +185,9 @@ class LightningLoop(LightningHost):
         results = self._trainer.fit_loop.epoch_loop._results
         results.batch, results.batch_size, results.dataloader_idx = kwargs["batch"], None, None
         self._run(self._trainer.optimizers[0], batch_idx, kwargs, after_backward)
+
+    def variables(self, context: None) -> list[Any]:
+        return []
 
     @contextmanager
     def reexecuting(self) -> Iterator[None]:

@@ -19,8 +19,7 @@ from lightning_llmft.recovery.registers import Register
 from lightning_llmft.recovery.saved import save_attributes, save_plain
 from lightning_llmft.recovery.side_state import Table
 
-# Under a wrapper such as DDP, Lightning routes `training_step` through `forward`, and swaps that as it goes.
-_LIGHTNING_INTERNALS = MODULE_INTERNALS | frozenset(vars(LightningModule())) | {"log", "log_dict", "forward"}
+_LIGHTNING_INTERNALS = MODULE_INTERNALS | frozenset(vars(LightningModule())) | {"log", "log_dict"}
 
 
 def _progress(tracker: Any) -> list[Register]:

@@ -16,12 +16,13 @@ from lightning_llmft.core.team import Team
 from lightning_llmft.loops.host import local_folder
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.sources import attributes
-from lightning_llmft.recovery.checkpoints import seal_checkpoint, verify_checkpoint
+from lightning_llmft.recovery.checkpoints import WEIGHTS_ONLY, verify_checkpoint
 from lightning_llmft.recovery.registers import Register
 
 STATE_FILE = "llmft_state.pt"
 _STATE_KEY = "llmft"
-_PATIENCE = timedelta(minutes=2)
+# Just under the ten minutes after which NCCL gives up without naming a cause.
+PATIENCE = timedelta(minutes=9)
 
 
 class Keeper(Protocol):
@@ -35,6 +36,9 @@ class Keeper(Protocol):
 
     def shared_state(self) -> dict[str, Any]:
         """Every rank must call it."""
+
+    def seal(self, path: Path, *, weights_only: bool) -> None:
+        """The checkpoint is written. Every rank must call it."""
 
     def load_state(self, state: dict[str, Any] | None) -> None: ...
 
@@ -72,6 +76,9 @@ class Runtime:
     def registers(self) -> list[Register]:
         return []
 
+    def note_position(self) -> None:
+        """A step has ended, and no batch of the next one is drawn yet."""
+
     def log(self, metrics: dict[str, float], step: int) -> None:
         raise NotImplementedError
 
@@ -79,7 +86,7 @@ class Runtime:
         raise NotImplementedError
 
     def _require_every_rank(self, call: str) -> None:
-        if not self.team.has_company(_PATIENCE):
+        if not self.team.has_company(PATIENCE):
             raise UnsupportedSetup(
                 f"`{call}` was called on rank 0 alone. Call it on every rank, so that they verify the state together."
             )
@@ -118,12 +125,12 @@ def accelerate_registers(accelerator: Any, optimizers: Sequence[Any]) -> list[Re
     ]
 
 
-def save_into_folder(folder: Path, keeper: Keeper, team: Team) -> None:
+def save_into_folder(folder: Path, keeper: Keeper, team: Team, *, weights_only: bool = False) -> None:
     """Adds the callbacks' state as a file of its own, so that the checkpoint also loads without them."""
     state = keeper.shared_state()
     if team.rank == 0:
         torch.save(state, folder / STATE_FILE)
-    seal_checkpoint(folder, keeper.step, team)
+    keeper.seal(folder, weights_only=weights_only)
 
 
 def load_from_folder(folder: Path, keeper: Keeper, team: Team) -> None:
@@ -145,6 +152,7 @@ class AccelerateRuntime(Runtime):
         super().__init__(
             wrapper, optimizers, schedulers, accelerate_team(accelerator), folder or accelerator.project_dir or "."
         )
+        self.note_position()
 
     def install(self, keeper: Keeper, exits: ExitStack) -> None:
         accelerator, folders = self._accelerator, []
@@ -162,10 +170,13 @@ class AccelerateRuntime(Runtime):
             return save(*args, **kwargs) if keeper.may_save(args[0] if args else "The checkpoint") else None
 
         def load(original: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if input_dir is not None and Path(input_dir).expanduser().is_dir():
-                load_from_folder(Path(input_dir).expanduser(), keeper, self.team)
-                return original(input_dir, *args, **kwargs)
-            with accelerator.register_load_state_pre_hook(lambda _, at: load_from_folder(Path(at), keeper, self.team)):
+            with ExitStack() as hooks:
+                hooks.callback(self.note_position)
+                if input_dir is not None and Path(input_dir).expanduser().is_dir():
+                    load_from_folder(Path(input_dir).expanduser(), keeper, self.team)
+                else:
+                    hook = accelerator.register_load_state_pre_hook
+                    hooks.enter_context(hook(lambda _, at: load_from_folder(Path(at), keeper, self.team)))
                 return original(input_dir, *args, **kwargs)
 
         def end(original: Callable[[], None]) -> None:
@@ -190,7 +201,12 @@ class AccelerateRuntime(Runtime):
         return list({id(one): one for one in every}.values())
 
     def registers(self) -> list[Register]:
-        return accelerate_registers(self._accelerator, self.optimizers)
+        return [*accelerate_registers(self._accelerator, self.optimizers), attributes(self, "_positions")]
+
+    def note_position(self) -> None:
+        loaders = (one for one in self._accelerator._dataloaders if getattr(one, "use_stateful_dataloader", False))
+        # A state that was loaded shows only once a batch has been drawn.
+        self._positions = [(one, getattr(one, "next_iter_state", None) or one.state_dict()) for one in loaders]
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         self._accelerator.log(metrics, step=step)
@@ -198,7 +214,10 @@ class AccelerateRuntime(Runtime):
     def save_as_it_stands(self, path: Path) -> Path:
         # `accumulate` has counted the micro-batch that was about to run.
         self._accelerator.step = 0
-        return Path(self._save(str(path)))
+        with ExitStack() as exits:
+            for loader, position in self._positions:
+                exits.callback(wrap(loader, "state_dict", lambda _, position=position: position))
+            return Path(self._save(str(path)))
 
 
 class FabricRuntime(Runtime):
@@ -218,8 +237,9 @@ class FabricRuntime(Runtime):
         original_save = self._fabric.save
 
         def save(path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            original_save(path, {**state, _STATE_KEY: keeper.shared_state()}, *args, **kwargs)
-            seal_checkpoint(Path(path), keeper.step, self.team)
+            own = keeper.shared_state() | ({} if _holds_optimizer(state) else {WEIGHTS_ONLY: True})
+            original_save(path, {**state, _STATE_KEY: own}, *args, **kwargs)
+            keeper.seal(Path(path), weights_only=WEIGHTS_ONLY in own)
 
         def verify_and_save(_: object, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             self._require_every_rank("fabric.save")
@@ -259,3 +279,11 @@ class FabricRuntime(Runtime):
             state |= {f"{name}_{number}" if number else name: part for number, part in enumerate(parts)}
         self._save(path, state)
         return path
+
+
+def _holds_optimizer(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "param_groups" in value or any(map(_holds_optimizer, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_optimizer, value))
+    return hasattr(value, "param_groups")

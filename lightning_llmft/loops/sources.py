@@ -12,7 +12,8 @@ from lightning_llmft.recovery.registers import Register
 from lightning_llmft.recovery.saved import Scope, package_of, save
 from lightning_llmft.recovery.side_state import EVERYTHING, Table
 
-MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+# Lightning under DDP, and MatmulChecker, swap `forward` as they go.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 _METRIC_INTERNALS = MODULE_INTERNALS | {"_defaults", "_persistent", "_reductions", "update", "compute"}
 _OPTIMIZER_INTERNALS = frozenset(vars(torch.optim.SGD([torch.empty(0)]))) | {"step", "_opt_called"}
 

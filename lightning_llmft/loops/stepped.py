@@ -23,6 +23,7 @@ from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.ports import AfterBackward
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.loops import sources
+from lightning_llmft.loops.closures import Bindings
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.run_state import loss_scale, training_state
 from lightning_llmft.loops.signals import USER_SIGNALS, HeldSignals
@@ -39,7 +40,7 @@ class Pass:
 
     Attributes:
         run: Forward and backward. It hands its loss to ``SteppedLoop.loss``.
-        scope: Entered around ``run`` when it runs again.
+        bindings: The loop's variables that ``run`` reads, which get their values back when it runs again.
         updates: The optimizers that stepped after it, each with what the loop had just set in any parameter group.
     """
 
@@ -47,7 +48,7 @@ class Pass:
     opens_window: bool
     closes_window: bool
     autocast: tuple[bool, torch.dtype]
-    scope: Callable[[], AbstractContextManager[None]] = nullcontext
+    bindings: Bindings | None = None
     updates: list[tuple[Any, list[dict[str, Any]]]] = field(default_factory=list)
 
 
@@ -74,7 +75,7 @@ class SteppedLoop:
         self._unjudged: Pass | None = None
         self._awaiting_update: Pass | None = None
         self._waiting: list[Any] = []
-        self._skips = False
+        self._skips, self._has_reduced = False, True
         self._settings: list[dict[str, Any]] = []
 
     def install(self, exits: ExitStack) -> None:
@@ -106,7 +107,7 @@ class SteppedLoop:
             label = f"micro-batch {self._position} of step {self.step}"
             self.engine.begin_micro_batch(batch, label, adds_to_gradients=not one.opens_window, context=one)
         self._position = 0 if one.closes_window else self._position + 1
-        self._unjudged = one
+        self._unjudged, self._has_reduced = one, self.parallelism.will_reduce
         self._pass(one, batch)
         self._judge()
         if not one.closes_window:
@@ -148,6 +149,7 @@ class SteppedLoop:
                 self._scaler._per_optimizer_states.clear()  # it may have unscaled, and expects an update
         else:
             self._before_live_update(is_first=not one.updates)
+            self.parallelism.has_local_updates |= not self._has_reduced
             groups = self.state.parameter_groups()
             one.updates.append((updater, list(map(_changes, self._settings, map(_settings, groups)))))
             result = original(*args, **kwargs)
@@ -159,20 +161,31 @@ class SteppedLoop:
 
     def _end_unfinished_step(self) -> None:
         """The loop has gone on without stepping every optimizer."""
-        if self._awaiting_update is not None:
+        if (one := self._awaiting_update) is None:
+            return
+        if one.updates or not self.engine:
             self._end_step(repeatable=False)
+        else:
+            self._count_step()
+            self.engine.end_without_update()
+            self._rest()
+
+    def _count_step(self) -> None:
+        self._awaiting_update = self._output = None
+        self.step += 1
 
     def _end_step(self, *, repeatable: bool) -> None:
-        self._awaiting_update = None
-        self.step += 1
+        self._count_step()
         self._end_micro_batch(ends_step=True, repeatable=repeatable)
-        self._output = None
 
     def _end_micro_batch(self, *, ends_step: bool, repeatable: bool = True) -> None:
         if self.engine:
             self.engine.end_micro_batch(
                 ends_step=ends_step, user_code_follows=self._user_code_follows(), repeatable=repeatable
             )
+        self._rest()
+
+    def _rest(self) -> None:
         if self.injection:
             self.injection.disarm()
         self._signals.deliver()
@@ -199,7 +212,7 @@ class SteppedLoop:
             for gradient in self.state.gradients().values():
                 gradient.detach().zero_()
         torch.clear_autocast_cache()  # it may hold weights that a rollback has replaced
-        with context.scope(), self._autocast(*context.autocast):
+        with context.bindings.restored() if context.bindings else nullcontext(), self._autocast(*context.autocast):
             self._pass(context, batch)
         torch.clear_autocast_cache()
         if after_backward(self.loss, context.closes_window) and context.closes_window:
@@ -208,6 +221,9 @@ class SteppedLoop:
             for optimizer, settings in context.updates:
                 self._repeat_update(optimizer, settings)
             self.step += 1
+
+    def variables(self, context: Pass) -> list[Any]:
+        return context.bindings.values() if context.bindings else []
 
     def _repeat_update(self, optimizer: Any, settings: list[dict[str, Any]]) -> None:
         for group, values in zip(self.state.parameter_groups(), settings, strict=False):

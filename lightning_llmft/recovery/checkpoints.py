@@ -11,6 +11,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,14 +24,19 @@ from lightning_llmft.core.text import listed
 
 MANIFEST_NAME = "llmft-checksums.json"
 MANIFEST_VERSION = 1
+# A key that marks a file without an optimizer.
+WEIGHTS_ONLY = "llmft_weights_only"
 _CHUNK = 1 << 24
 _LARGEST_INDEX = 1 << 28
 _FOLDER_NAME = re.compile(r".*\.ckpt|checkpoint[-_]\d+")
 _FOLDER_MARKS = (MANIFEST_NAME, ".metadata", "meta.pt", "trainer_state.json", "random_states_0.pkl")
 
 
-def seal_checkpoint(path: Path, step: int, team: Team) -> None:
+def seal_checkpoint(path: Path, step: int, team: Team, *, weights_only: bool = False) -> None:
     """Gives a folder its manifest. Every rank must call it once its own files are written."""
+    if team.rank == 0:
+        with suppress(OSError, ValueError):
+            _mark_of(path).unlink()
     team.any(False)  # all files are written
     path, names = team.broadcast((path, _files_in(path) if team.rank == 0 and path.is_dir() else None))
     if names is None:
@@ -39,16 +45,32 @@ def seal_checkpoint(path: Path, step: int, team: Team) -> None:
     if team.rank == 0:
         scratch = path / f".{MANIFEST_NAME}"
         try:
-            scratch.write_text(json.dumps({"version": MANIFEST_VERSION, "step": step, "files": files}, indent=1))
+            manifest = {"version": MANIFEST_VERSION, "step": step, "weights_only": weights_only, "files": files}
+            scratch.write_text(json.dumps(manifest, indent=1))
             scratch.replace(path / MANIFEST_NAME)
         except OSError as error:
             warnings.warn(f"{path} was saved without checksums: {error}.", LLMFTWarning, stacklevel=2)
     team.any(False)  # no rank goes on to load or delete a folder that is not sealed yet
 
 
+def disown_checkpoint(path: Path, cause: str) -> None:
+    """Marks one that is whole, but holds the results of a step that has since proved wrong."""
+    with suppress(OSError):
+        if path.exists():
+            _mark_of(path).write_text(f"{cause}\n")
+
+
+def _mark_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.llmft-wrong")
+
+
 def verify_checkpoint(path: Path, team: Team) -> bool:
     """Returns whether it has checksums, and raises if they are wrong. The ranks share the reading."""
-    path, is_folder = team.broadcast((path, path.is_dir()))
+    path, is_folder, is_disowned = team.broadcast((path, path.is_dir(), bool(path.name) and _mark_of(path).exists()))
+    if is_disowned:
+        raise DamagedCheckpoint(
+            f"{path} holds the results of a faulty step. To load it anyway, delete {_mark_of(path)}."
+        )
     if is_folder:
         manifest = team.together(lambda: _manifest(path) if team.rank == 0 else None)
         if (expected := team.broadcast(manifest and manifest["files"])) is None:
@@ -78,11 +100,11 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     return newest_good(find_checkpoints(root))
 
 
-def newest_good(candidates: Iterable[Path]) -> Path | None:
+def newest_good(candidates: Iterable[Path], *, weights_suffice: bool = False) -> Path | None:
     ranked = []
     for path in candidates:
         try:
-            if (step := _step_of(path)) is not None:
+            if (step := _step_of(path, weights_suffice)) is not None:
                 ranked.append((step, path.stat().st_mtime_ns, path))
         except (DamagedCheckpoint, OSError) as error:
             _pass_over(str(error))
@@ -116,12 +138,12 @@ def _is_checkpoint_folder(path: Path) -> bool:
     return bool(_FOLDER_NAME.fullmatch(path.name)) or any((path / mark).exists() for mark in _FOLDER_MARKS)
 
 
-def _step_of(path: Path) -> int | None:
+def _step_of(path: Path, weights_suffice: bool) -> int | None:
     """``None`` for a file that no run can resume from, such as weights alone."""
     if path.is_dir():
         if (manifest := _manifest(path)) is None:
             raise DamagedCheckpoint(f"{path} has no checksums: it was cut short, or saved without FaultDetector.")
-        return manifest["step"]
+        return None if manifest.get("weights_only") and not weights_suffice else manifest["step"]
     step, keys, previous = None, set(), None
     try:
         with zipfile.ZipFile(path) as archive:
@@ -131,11 +153,11 @@ def _step_of(path: Path) -> int | None:
                     continue
                 if previous == "global_step" and step is None and isinstance(argument, int):
                     step = argument
-                if (previous := argument) in ("optimizer_states", "pytorch-lightning_version"):
+                if (previous := argument) in ("optimizer_states", "pytorch-lightning_version", WEIGHTS_ONLY):
                     keys.add(argument)
     except Exception as error:  # what a damaged archive raises depends on where it is damaged
         raise DamagedCheckpoint(f"{path} is cut short or damaged ({error or 'it has no index'}).") from error
-    if keys == {"pytorch-lightning_version"}:
+    if keys == {"pytorch-lightning_version"} or WEIGHTS_ONLY in keys:
         return None
     return -1 if step is None and path.suffix == ".ckpt" else step
 

@@ -103,14 +103,15 @@ class Sources(Protocol):
 class SideStateKeeper:
     """Captures and restores side state, and learns which attributes belong to it."""
 
-    def __init__(self, model: nn.Module, sources: Sources, track: Sequence[object]) -> None:
+    def __init__(self, model: nn.Module, sources: Sources, track: Sequence[object], device: torch.device) -> None:
         self._model, self._sources = model, sources
         # Each attribute with the value that it had before it was first seen to change.
         self._followed: Cells = {}
         self._tables: list[Table] = []
         self._tracked: list[object] = []
         self._registered: list[object] = []
-        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        # Offloaded weights are not where the pass draws its numbers.
+        devices = {device, *(tensor.device for tensor in (*model.parameters(), *model.buffers()))}
         self._generators = global_generators(devices)
         self._registers = [*self._generators, training_modes(model)]
         for item in track:
@@ -175,6 +176,10 @@ class SideStateKeeper:
     def generators(self, state: SideState) -> list[Any]:
         """The states of the global generators within ``state``."""
         return [value for _, value in state.registers[: len(self._generators)]]
+
+    def attributes(self, state: SideState) -> dict[str, Any]:
+        """The values within ``state`` of the attributes that were seen to change."""
+        return {str(cell): saved.value for cell in self._followed if (saved := state.cells.get(cell))}
 
     def set_generators(self, states: list[Any]) -> None:
         for register, value in zip(self._generators, states, strict=False):

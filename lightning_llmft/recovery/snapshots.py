@@ -89,9 +89,9 @@ class Snapshots:
         self._store.finish_copies()
 
     def is_live(self, snapshot: Snapshot) -> bool:
-        """Whether the live state of every rank has this snapshot's bits."""
+        """Whether this rank's live state has the snapshot's bits."""
         live = checksums({name: slot.tensor for name, slot in self._state.slots().items()}).result()
-        return self._team.all(all(live.get(name) == held.checksum for name, held in snapshot.copies.items()))
+        return all(live.get(name) == held.checksum for name, held in snapshot.copies.items())
 
     @contextmanager
     def spare(self, step: int) -> Iterator[Snapshot | None]:

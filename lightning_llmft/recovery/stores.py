@@ -108,6 +108,8 @@ class HostStore:
             self._free.setdefault((handle.shape, handle.dtype), []).append(handle)
 
     def require(self, size: int, also_on_host: int = 0) -> None:
+        if size <= self._planned:  # by now the other ranks of this host may have taken their shares
+            return
         room = self._held + max(0, int(_HEADROOM * available_host_memory()) // self._neighbours - also_on_host)
         if size > (room := room if self._limit is None else min(room, self._limit)):
             raise UnsupportedSetup(
@@ -115,8 +117,7 @@ class HostStore:
                 f"{byte_size(room)}. Keep them on disk with DualRecovery(snapshot_dir=...), give the job more "
                 "memory (and raise `max_host_gb` if you set it), or use FaultDetector alone."
             )
-        self._planned = max(self._planned, size)
-        self._spare_room = room - self._planned
+        self._planned, self._spare_room = size, room - size
 
     def trim(self) -> None:
         self._held -= sum(buffer.nbytes for buffers in self._free.values() for buffer in buffers)

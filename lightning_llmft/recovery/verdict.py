@@ -17,6 +17,7 @@ class Evidence:
         rollbacks_in_a_row: For the worst tensor, counting the one that it needs now.
         rerun_is_faulty: Steps that were healthy come out wrong when they are run again.
         others_disagree: Other ranks get another result from the same batch.
+        product_stays_wrong: A matrix product misses its checksum by far, in every attempt.
         strikes: The faults of one device, if they are more than allowed.
         state_is_wrong: A checksum is wrong, or running past steps again gave other checksums.
         state_is_restorable: An intact snapshot exists.
@@ -30,6 +31,7 @@ class Evidence:
     rollbacks_in_a_row: int = 0
     rerun_is_faulty: bool = False
     others_disagree: bool = False
+    product_stays_wrong: bool = False
     strikes: int = 0
     state_is_wrong: bool = False
     state_is_restorable: bool = True
@@ -44,7 +46,7 @@ def decide(evidence: Evidence) -> tuple[Verdict, Action]:
     stuck = (
         evidence.rerun_is_faulty or evidence.others_disagree or evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW
     )
-    if evidence.no_two_agree or stuck or evidence.strikes:
+    if evidence.no_two_agree or stuck or evidence.product_stays_wrong or evidence.strikes:
         return Verdict.PERSISTENT, Action.STOP
     if evidence.state_is_wrong:
         return Verdict.CORRUPT_STATE, Action.ROLLBACK if evidence.state_is_restorable else Action.STOP

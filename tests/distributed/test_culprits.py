@@ -8,8 +8,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 
-from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
+from lightning_llmft import ConfigurationError, DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
 from tests.distributed.strategies import blamed, expect, under
 from tests.ranks import on_ranks, rank
 from tests.support import (
@@ -226,3 +227,72 @@ def test_strikes_add_up_across_restarts():
     with pytest.raises(UnrecoverableFault, match=r"3 faults on one device, more than `max_strikes`.*rank 1") as stop:
         run(3, max_strikes=2)
     assert "step=3" in stop.value.checkpoint.name
+
+
+@on_ranks(2)
+def test_a_metric_does_not_shift_the_blame():
+    class Measured(TinyLM):
+        def __init__(self):
+            super().__init__()
+            self.mean = MeanMetric()
+
+        def loss(self, batch):
+            self.mean((loss := super().loss(batch)).detach())
+            return loss
+
+    faults = [gradient_fault(3, rank=1), weight_fault(6, rank=1)]
+    expect(blamed(recover(faults, **under("ddp", Measured, steps=8))), [(3, "transient", 1), (6, "corrupt_state", 1)])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@on_ranks()
+def test_an_average_that_rank_0_alone_keeps_is_no_fault(ranks):
+    class Averaged(TinyLM):
+        def __init__(self):
+            super().__init__()
+            self.average = torch.nn.Parameter(self.head.weight.detach().clone(), requires_grad=False)
+
+        def on_train_batch_end(self, *_):
+            if rank() == 0 and self.global_step > 4:
+                self.average.lerp_(self.head.weight.detach(), 0.1)
+
+    run = recover([weight_fault(7, rank=1)], **under("ddp", Averaged, steps=9))
+    expect(blamed(run), [(7, "corrupt_state", 1)])
+    assert any(one["event"] == "replicas_apart" and one["tensors"] == ["average"] for one in events())
+
+
+@on_ranks(2)
+def test_a_weight_that_one_rank_sets_between_steps_is_not_taken_for_bad_hardware():
+    class Weighted(TinyLM):
+        factor = 1.0
+
+        def on_train_batch_start(self, *_):
+            self.factor = 1e6 if rank() and self.global_step == 4 else 1.0
+
+        def loss(self, batch):
+            return super().loss(batch) * self.factor
+
+    expect(fit([DualRecovery()], **under("ddp", Weighted, steps=6)).incidents, [(4, "reproducible", "continue")])
+
+
+@on_ranks(2)
+def test_ranks_with_different_callbacks_are_refused():
+    with pytest.raises(ConfigurationError, match=r"audit_every=2.*where rank 1 has DualRecovery\(audit_every=3"):
+        fit([DualRecovery(audit_every=2 + rank())], **under("ddp"))
+    with pytest.raises(ConfigurationError, match="has nothing where rank 1 has FaultInjector"):
+        fit([FaultDetector(), *[FaultInjector([gradient_fault(1)])] * rank()], **under("ddp"))
+
+
+@on_ranks(2)
+def test_a_snapshot_that_one_rank_cannot_take_is_restored_by_none():
+    recovery = DualRecovery(snapshot_every=3)
+
+    class FillDisk(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 6 and rank() == 1:
+                recovery._loop._engine.responder.store.put = lambda *_, **__: Path("/dev/full").write_text("x")
+
+    options = under("fsdp2", steps=9)
+    with pytest.raises(UnrecoverableFault, match=r"on rank 1, no snapshot.*before step 3") as stop:
+        fit([FaultInjector([weight_fault(6, rank=0)]), FillDisk(), recovery], **options)
+    expect(set(from_all_ranks(stop.value.checkpoint.name)), {"llmft-last-good-step=3.ckpt"})

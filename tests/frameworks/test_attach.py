@@ -8,7 +8,17 @@ import torch
 import transformers
 from datasets import Dataset
 
-from lightning_llmft import ConfigurationError, DualRecovery, Fault, FaultDetector, FaultInjector, LLMFTWarning, attach
+from lightning_llmft import (
+    ConfigurationError,
+    DualRecovery,
+    Fault,
+    FaultDetector,
+    FaultInjector,
+    LLMFTWarning,
+    UnrecoverableFault,
+    attach,
+    latest_checkpoint,
+)
 from lightning_llmft.finetune.tiny import byte_tokenizer, tiny_model
 from tests.distributed.strategies import expect
 from tests.frameworks.loops import Net, arguments, in_transformers, result_of, start
@@ -140,3 +150,12 @@ def test_resuming_passes_over_a_checkpoint_that_was_cut_short(ranks):
 def test_a_wrong_trainer():
     with pytest.raises(ConfigurationError, match=r"must be a transformers\.Trainer"):
         attach(object(), callbacks=[FaultDetector()])
+
+
+@on_ranks(1)
+def test_a_stop_saves_the_optimizer_though_other_checkpoints_do_not():
+    stuck = FaultInjector([weight_fault(7, kind="permanent")])
+    with pytest.raises(UnrecoverableFault) as stop:
+        in_transformers([stuck, DualRecovery(snapshot_every=4)], save_at=3, save_only_model=True)
+    assert Path("out/checkpoint-6").exists()
+    expect((latest_checkpoint("out").name, (stop.value.checkpoint / "optimizer.pt").exists()), ("checkpoint-4", True))

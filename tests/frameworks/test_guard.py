@@ -1,5 +1,6 @@
 """What only a hand-written loop can do, right or wrong."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from lightning import Fabric
 from lightning.pytorch.callbacks import Timer
+from torch.utils.data import DataLoader
 
 from lightning_llmft import (
     ConfigurationError,
@@ -21,13 +23,15 @@ from lightning_llmft import (
     FaultInjector,
     Guard,
     LLMFTWarning,
+    UnrecoverableFault,
     UnsupportedSetup,
+    latest_checkpoint,
 )
 from lightning_llmft.loops import runtimes
 from tests.distributed.strategies import expect
-from tests.frameworks.loops import adam, batches, in_accelerate, start
+from tests.frameworks.loops import adam, batches, in_accelerate, in_fabric, shard, start
 from tests.ranks import on_ranks, rank
-from tests.support import bits, events, gradient_fault, once, weight_fault
+from tests.support import bits, events, flip, gradient_fault, once, sequences, weight_fault
 
 
 def train(callbacks, step=None, steps=8, **options):
@@ -227,7 +231,7 @@ def test_a_wrong_call(call, message):
 
 @on_ranks(2)
 def test_saving_on_one_rank_alone_is_an_error_and_no_hang():
-    runtimes._PATIENCE = timedelta(seconds=1)
+    runtimes.PATIENCE = timedelta(seconds=1)
     model = start()
     accelerator = Accelerator(cpu=True)
     model, optimizer = accelerator.prepare(model, adam(model))
@@ -256,3 +260,143 @@ def test_checkpoints_load_with_and_without_the_guard():
         folder = f"saved-{len(saving)}"
         saved = run(saving, lambda accelerator, folder=folder: accelerator.save_state(folder))
         assert run(loading, lambda accelerator, folder=folder: accelerator.load_state(folder)) == saved
+
+
+def test_a_large_edit_in_place_of_an_update_is_kept():
+    def step(guard, model, optimizer, batch):
+        guard.backward(model, batch)
+        if guard.step == 4:
+            model.head.weight.data.mul_(1000)
+        else:
+            optimizer.step()
+        optimizer.zero_grad()
+
+    assert train([DualRecovery(snapshot_every=3)], step) == train([], step)
+
+
+@pytest.mark.parametrize("first_half", ["guard", "fabric"])
+def test_accumulating_without_saying_so_is_refused(first_half):
+    def step(guard, model, optimizer, batch):
+        if guard.step >= 5:
+            guard.backward(model, batch) if first_half == "guard" else model(batch)["loss"].backward()
+        plain_step(guard, model, optimizer, batch)
+
+    with pytest.raises(UnsupportedSetup, match="sync=False"):
+        train([DualRecovery()], step)
+
+
+def test_a_loss_from_outside_the_function_is_refused():
+    def step(guard, model, optimizer, batch):
+        loss = model(batch)["loss"]
+        guard.backward(lambda: loss)
+
+    with pytest.raises(ConfigurationError, match="whole forward pass itself"):
+        train([DualRecovery()], step)
+
+
+def test_a_guard_that_is_never_used_says_so():
+    with pytest.warns(LLMFTWarning, match="nothing is protected"):
+        train([DualRecovery()], lambda guard, model, optimizer, batch: optimizer.step())
+
+
+def test_weights_alone_are_not_the_newest_checkpoint():
+    fabric, model = Fabric(accelerator="cpu", devices=1), start()
+    model, optimizer = fabric.setup(model, adam(model))
+    with Guard(fabric, model, optimizer, [FaultDetector()]) as guard:
+        fabric.save("whole.ckpt", {"model": model, "optimizer": optimizer})
+        plain_step(guard, model, optimizer, batches()[0])
+        fabric.save("weights.ckpt", {"model": model})
+    assert latest_checkpoint(".").name == "whole.ckpt"
+
+
+def on_accelerate(callbacks, *more, **options):
+    model = start()
+    accelerator = Accelerator(cpu=True, **options)
+    model, optimizer, *more = accelerator.prepare(model, adam(model), *more)
+    return accelerator, Guard(accelerator, model, optimizer, callbacks), model, optimizer, *more
+
+
+@on_ranks(1)
+def test_a_stop_saves_a_stateful_loader_where_its_step_begins():
+    def run(callbacks, resume=None):
+        config = DataLoaderConfiguration(use_stateful_dataloader=True)
+        # With a generator of its own, or starting to iterate would draw from the one that dropout uses.
+        rows = DataLoader(sequences(80), batch_size=8, generator=torch.Generator())
+        accelerator, guard, model, optimizer, rows = on_accelerate(callbacks, rows, dataloader_config=config)
+        if resume:
+            accelerator.load_state(str(resume))
+        for batch in rows:
+            plain_step(guard, model, optimizer, batch)
+        return bits(list(model.parameters()))
+
+    checkpoint = None
+    for step in (6, 7):  # the second stop goes back to where the run was loaded
+        stuck = FaultInjector([weight_fault(step, kind="permanent")])
+        with pytest.raises(UnrecoverableFault, match="before step 4") as stop:
+            run([stuck, DualRecovery(snapshot_every=4)], checkpoint)
+        checkpoint = stop.value.checkpoint
+    assert run([DualRecovery()], checkpoint) == run([])
+
+
+@on_ranks(2)
+def test_an_error_that_one_rank_alone_catches_is_no_hang():
+    runtimes.PATIENCE = timedelta(seconds=2)
+    _, guard, model, optimizer = on_accelerate([DualRecovery()])
+    for ranks in ((0, 1), (1,)):
+        plain_step(guard, model, optimizer, batches()[0])
+        if rank() in ranks:
+            with pytest.raises(ZeroDivisionError):
+                guard.backward(lambda: 1 / 0)
+    if rank() == 1:
+        with pytest.raises(UnsupportedSetup, match="error that other ranks did not have"):
+            guard.backward(model, batches()[0])
+
+
+@on_ranks(2)
+def test_replicas_that_part_on_purpose():
+    def run(callbacks):
+        _, guard, model, optimizer = on_accelerate(callbacks)
+        for number, batch in enumerate(batches()[:9]):
+            with model.no_sync() if number > 4 else contextlib.nullcontext():
+                plain_step(guard, model, optimizer, batch)
+        guard.close()
+        return bits(list(model.parameters()))
+
+    recovery = DualRecovery()
+    assert run([recovery]) == run([])
+    expect([one for one in recovery.incidents if one.verdict != "reproducible"], [])
+
+
+@on_ranks(2)
+def test_a_rollback_within_a_window_forgets_unreduced_gradients():
+    def run(callbacks, flips):
+        model = shard(start())
+        accelerator = Accelerator(cpu=True)
+        optimizer = accelerator.prepare(adam(model))
+        with Guard(accelerator, model, optimizer, callbacks) as guard:
+            for number, batch in enumerate(batches()[:12]):
+                model.set_requires_gradient_sync(sync := number % 2 == 1)
+                guard.backward(model, batch, sync=sync)
+                if sync:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if number == 8:
+                    if flips and rank() == 1:
+                        model.reshard()
+                        flip(model.head.weight._local_tensor, 30)
+                    guard.verify()
+        return bits(list(model.parameters()))
+
+    clean, recovery = run([], False), DualRecovery()
+    assert run([], True) != clean
+    assert run([recovery], True) == clean
+    expect([one.action for one in recovery.incidents], ["rollback"])
+
+
+@on_ranks(2)
+def test_a_sharded_stop_before_the_first_update_resumes_exactly():
+    stuck = FaultInjector([weight_fault(2, kind="permanent", rank=1)])
+    with pytest.raises(UnrecoverableFault, match="before step 0") as stop:
+        in_fabric([stuck, DualRecovery()], sharded=True)
+    resumed = in_fabric([DualRecovery()], sharded=True, resume=stop.value.checkpoint)
+    expect(resumed.differences(in_fabric(None, sharded=True)), [])

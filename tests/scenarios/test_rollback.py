@@ -14,6 +14,7 @@ from lightning_llmft import (
     LLMFTWarning,
     UnrecoverableFault,
     UnsupportedSetup,
+    latest_checkpoint,
 )
 from tests.support import (
     TinyLM,
@@ -85,6 +86,14 @@ def test_a_wrong_update_is_found_by_a_sustained_rise():
     run = recover([fault], DualRecovery(snapshot_every=15), logs=False, steps=55)
     assert run.faults == [(44, "corrupt_state", "rollback")]
     assert "sustained_rise" in [alarm.kind for alarm in run.alarms]
+
+
+def test_a_checkpoint_of_a_step_that_proves_wrong_is_not_resumed():
+    fault = Fault(step=44, site="update", parameter="norm.weight", bits="sign", count=32)
+    saver = ModelCheckpoint("saved", every_n_train_steps=15, save_top_k=-1)
+    fit([FaultInjector([fault]), DualRecovery(snapshot_every=15), saver], steps=55, enable_checkpointing=True)
+    with pytest.warns(LLMFTWarning, match=r"step=45\.ckpt holds the results of a faulty step"):
+        assert latest_checkpoint("saved").name.endswith("step=30.ckpt")
 
 
 @pytest.mark.parametrize("second", [gradient_fault(6, attempt=3), weight_fault(6, attempt=3, parameter="head.bias")])

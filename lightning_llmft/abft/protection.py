@@ -1,0 +1,218 @@
+"""Putting checks on a model's layers, and taking them off."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_llmft.abft.census import Census
+from lightning_llmft.abft.findings import Detection, Unread
+from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared
+from lightning_llmft.abft.rewind import remember
+from lightning_llmft.abft.tables import DTYPES
+from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.compiled import compiled_modules
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.products import call_their_taps, described, is_product
+from lightning_llmft.core.shards import is_distributed
+from lightning_llmft.core.state import plain_name
+from lightning_llmft.core.terminal import say
+from lightning_llmft.core.text import counted, listed
+
+SCHEMES = ("auto", "global", "fused")
+
+
+def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbose: bool = True) -> "Protection":
+    """Checks the products of ``model``'s ``nn.Linear`` and ``Conv1D`` layers, and computes a wrong one again.
+
+    Args:
+        model: Changed in place. Its parameters, their names and their ties stay as they are.
+        scheme: ``global`` keeps every output's bits. ``fused`` multiplies in kernels of its own, where it can.
+            ``auto`` takes ``fused`` for the shapes that wait for memory on this device.
+        tune: Under ``auto``, time both schemes when a shape is first seen, and keep the faster.
+        verbose: After the first forward pass, print what is checked and what is not; and then each repair.
+    """
+    with Problems("protect") as problems:
+        problems.require(isinstance(model, nn.Module), f"`model` must be a module, got {type(model).__name__}")
+        problems.one_of("scheme", scheme, SCHEMES)
+        problems.flag("tune", tune)
+        problems.flag("verbose", verbose)
+        problems.require(not tune or scheme == "auto", '`tune` applies only to the scheme "auto"')
+    protection = Protection(model, scheme, tune, say if verbose else None)
+    protection.refresh()
+    return protection
+
+
+class Protection:
+    """The handle that ``protect`` returns. It is a context manager too.
+
+    Attributes:
+        detections: Every mismatch so far.
+        unchecked: After the first forward pass, what it left unchecked, each with its share of the matrix arithmetic.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        scheme: str,
+        tune: bool,
+        say: Callable[[str], None] | None,
+        detections: list[Detection] | None = None,
+        rank: int = 0,
+    ) -> None:
+        self._model, self._say, self._rank = model, say, rank
+        self._shared = Shared(scheme, {} if tune else None, self._record)
+        self.detections: list[Detection] = [] if detections is None else detections
+        self.unchecked: dict[str, float] = {}
+        if any(isinstance(vars(module).get("forward"), CheckedLayer) for module in model.modules()):
+            raise ConfigurationError("This model's products are checked already. Call `remove()` on that handle first.")
+        chosen, self._skipped = _layers_of(model)
+        if not chosen:
+            found = f" It cannot check {listed(self._skipped)}." if self._skipped else ""
+            raise ConfigurationError(f"The model has no nn.Linear or Conv1D whose product can be checked.{found}")
+        self._layers = [CheckedLayer(name, module, self._shared) for name, module in chosen.items()]
+        call_their_taps.update(chosen.values())
+        self._has_census = False
+        self._outer = [
+            _OuterPass(module, self)
+            for module in model.modules()
+            if "forward" not in vars(module)
+            and type(module).forward is not nn.Module.forward
+            and any(inner in call_their_taps for inner in module.modules())
+            and not compiled_modules(module)
+        ]
+        # A CPU has no queue to wait for, so there each product is judged, and repaired, at once.
+        self._defers = any(not layer.module.weight.is_cpu for layer in self._layers)
+
+    def refresh(self) -> None:
+        """Takes the weights as they are now for the right ones. Needed only after writes through ``.data``."""
+        self._forget()
+        for layer in self._layers:
+            weight: Any = layer.module.weight
+            if weight.dtype in DTYPES and not (weight.is_meta or is_distributed(weight)) and weight.dim() == 2:
+                layer.product(weight.dtype, weight, layer.module.bias)
+
+    def _forget(self) -> None:
+        for layer in self._layers:
+            layer.forget()
+
+    def remove(self) -> None:
+        for replaced in (*self._layers, *self._outer):
+            replaced.remove()
+        for layer in self._layers:
+            call_their_taps.discard(layer.module)
+        self._layers, self._outer = [], []
+
+    def __enter__(self) -> "Protection":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _outermost(self, module: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> Any:
+        """One call of the outermost module that holds checked layers."""
+        if not self._has_census:
+            return self._with_census(module, run, arguments)
+        if not self._defers or self._shared.training is not None:
+            return run()
+        state, unread = self._shared.state, Unread()
+        rewind, state.unread = remember(arguments, self._device()), unread
+        try:
+            output = run()
+        finally:
+            state.unread = None
+        if not (mismatches := unread.take().result()):
+            return output
+        # Once more, and this time each layer waits for its verdict.
+        rewind()
+        known = len(self.detections)
+        output = run()
+        again = {found.layer for found in self.detections[known:]}
+        for found in mismatches:
+            if found.layer not in again and not self._layer(found.layer).has_overflowed:
+                self._record(Detection(**found._asdict(), repaired=True))
+        return output
+
+    def _record(self, found: Detection) -> None:
+        self.detections.append(found)
+        if self._say and found.repaired:
+            place = f"rank {self._rank}: " if self._rank else ""
+            self._say(f"{place}{described(found.layer, found.product, found.excess)}. It was computed again.")
+
+    def _device(self) -> torch.device:
+        return next(self._layers[0].module.parameters()).device
+
+    def _layer(self, name: str) -> CheckedLayer:
+        return next(layer for layer in self._layers if layer.name == name)
+
+    def _with_census(self, module: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> Any:
+        self._has_census = True
+        self._defers = self._defers or any(not layer.module.weight.is_cpu for layer in self._layers)
+        census = self._shared.census = Census(self._model)
+        # Being watched takes nn.MultiheadAttention off its fast path, whose bits are the ones to keep.
+        apart = any(isinstance(inner, nn.MultiheadAttention) and not inner.training for inner in module.modules())
+        with ExitStack() as exits:
+            exits.callback(setattr, self._shared, "census", None)
+            if apart:
+                exits.callback(remember(arguments, self._device()))
+            with census:
+                output = self._outermost(module, run, arguments)
+        self.unchecked.update(census.shares())
+        if self._say and self._rank == 0:
+            self._say(self._summary())
+        if not self._defers:
+            for outer in self._outer:
+                outer.remove()
+        return self._outermost(module, run, arguments) if apart else output
+
+    def _summary(self) -> str:
+        parts = [f"{name} ({share:.1%})" for name, share in self.unchecked.items()]
+        parts += [name for name in self._skipped if name not in self.unchecked]
+        text = f"checksums cover {counted(len(self._layers), 'layer')}, with {1 - sum(self.unchecked.values()):.1%}"
+        return f"{text} of the first pass's matrix arithmetic." + (f" Unchecked: {listed(parts, 5)}." if parts else "")
+
+
+class _OuterPass(ReplacedForward):
+    def __init__(self, module: nn.Module, protection: Protection) -> None:
+        super().__init__(module)
+        self._protection, self._state = protection, protection._shared.state
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._state.is_open or not self._protection._layers:
+            return self.__wrapped__(*args, **kwargs)
+        self._state.is_open = True
+        try:
+            return self._protection._outermost(
+                self.module, lambda: self.__wrapped__(*args, **kwargs), [*args, *kwargs.values()]
+            )
+        finally:
+            self._state.is_open = False
+
+
+def _layers_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
+    """Those that can be checked, and the names of the others."""
+    hidden = compiled_modules(model)
+    for module in model.modules():
+        # These multiply their layers' weights themselves.
+        bypasses = isinstance(module, nn.TransformerEncoderLayer) and not module.training
+        if bypasses or isinstance(module, nn.MultiheadAttention):
+            hidden.update(module.modules())
+    chosen, skipped = {}, []
+    for path, module in model.named_modules():
+        if is_product(module):
+            home = type(module).forward.__module__
+            is_plain = home in ("torch.nn.modules.linear", "transformers.pytorch_utils") and "forward" not in vars(
+                module
+            )
+            # A weight that is computed at each call, or spread over ranks, is not the matrix that is multiplied.
+            weight = module._parameters.get("weight")
+            is_held = weight is not None and (
+                not is_distributed(weight) or not module._forward_hooks or hasattr(module, "reshard")
+            )
+            if is_plain and is_held and module not in hidden:
+                chosen[plain_name(path)] = module
+            else:
+                skipped.append(plain_name(path))
+    return chosen, skipped

@@ -1,0 +1,33 @@
+"""The checks as an engine sees them: on during a pass, and read with the step's other measurements."""
+
+from lightning_llmft.abft.findings import Detection, Unread
+from lightning_llmft.abft.protection import Protection
+from lightning_llmft.core.pending import Pending
+from lightning_llmft.core.records import Mismatch
+
+
+class TrainingChecks:
+    def __init__(self, protection: Protection) -> None:
+        self._protection = protection
+        self._unread = Unread()
+
+    def attach(self) -> None:
+        self._protection._shared.training = self._unread
+        self._protection._forget()  # an update or a rollback follows
+
+    def detach(self) -> None:
+        self._protection._shared.training = None
+
+    def clear(self) -> None:
+        self._unread.clear()
+
+    def take(self) -> Pending[list[Mismatch]]:
+        return self._unread.take()
+
+    def note(self, mismatches: list[Mismatch]) -> None:
+        self._protection.detections.extend(Detection(**one._asdict(), repaired=False) for one in mismatches)
+
+    def allow(self, mismatches: list[Mismatch]) -> None:
+        for name in dict.fromkeys(one.layer for one in mismatches):
+            layer = self._protection._layer(name)
+            layer.widen(layer.slack * max(one.excess for one in mismatches if one.layer == name))
