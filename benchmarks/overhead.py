@@ -62,14 +62,17 @@ class Turns(PassThroughProfiler):
         self._started = time.perf_counter()
 
 
-def measure_time(workload: Workload, block: int, blocks: int, warm_up: int) -> None:
-    batons = [threading.Semaphore(number == 0) for number in range(len(VARIANTS))]
+def take_turns(workload: Workload, variants: list[list[Callback]], block: int, blocks: int) -> list[Turns]:
+    batons = [threading.Semaphore(number == 0) for number in range(len(variants))]
     turns = [Turns(block, baton, batons[(number + 1) % len(batons)]) for number, baton in enumerate(batons)]
-    steps = block * (warm_up + blocks)
-    fits = [workload.build(make(), steps, profiler=turn) for make, turn in zip(VARIANTS.values(), turns, strict=True)]
+    fits = [workload.build(one, block * blocks, profiler=turn) for one, turn in zip(variants, turns, strict=True)]
     with ThreadPoolExecutor(len(fits)) as threads:
         list(threads.map(lambda turn, fit: turn.fit(*fit), turns, fits))
+    return turns
 
+
+def measure_time(workload: Workload, block: int, blocks: int, warm_up: int) -> None:
+    turns = take_turns(workload, [make() for make in VARIANTS.values()], block, warm_up + blocks)
     bare = turns[0].seconds[warm_up:]
     print(f"bare: {sum(bare) / (block * blocks) * 1000:.1f} ms a step, over {blocks} blocks of {block} steps")
     for name, turn in list(zip(VARIANTS, turns, strict=True))[1:]:

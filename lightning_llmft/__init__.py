@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_llmft.callbacks.fault_injector import FaultInjector
     from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
     from lightning_llmft.callbacks.guard import Guard
+    from lightning_llmft.callbacks.io_profiler import IOProfiler
     from lightning_llmft.callbacks.matmul_checker import MatmulChecker
     from lightning_llmft.faults.fault import Fault, Flip
     from lightning_llmft.recovery.checkpoints import latest_checkpoint
@@ -36,6 +37,7 @@ __all__ = [
     "FeatureExtractor",
     "Flip",
     "Guard",
+    "IOProfiler",
     "Incident",
     "LLMFTError",
     "LLMFTWarning",
@@ -56,6 +58,7 @@ _HOMES = {
     "FeatureExtractor": "callbacks.feature_extractor",
     "Flip": "faults.fault",
     "Guard": "callbacks.guard",
+    "IOProfiler": "callbacks.io_profiler",
     "MatmulChecker": "callbacks.matmul_checker",
     "attach": "callbacks.attach",
     "latest_checkpoint": "recovery.checkpoints",

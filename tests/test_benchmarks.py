@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import collectives, false_alarms, overhead, scoring, step_trials
 from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
+from benchmarks.io import overhead as profiler_overhead
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
@@ -43,3 +44,8 @@ def test_checksummed_products(capsys):
     lines = (r"\| tiny, decode \| \d", r"\| tiny \| bf16 \|", "fp32, fused: .* repaired", r"\| any \| 5 \|")
     printed = capsys.readouterr().out
     assert [line for line in lines if not re.search(line, printed)] == []
+
+
+def test_the_io_profilers_overhead(capsys):
+    profiler_overhead.main([*TINY, "--steps", "5"])
+    assert re.search(r"inside the profiler: \d", capsys.readouterr().out)

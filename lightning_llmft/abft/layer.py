@@ -23,6 +23,8 @@ from lightning_llmft.core.state import version_of
 from lightning_llmft.core.text import times
 
 _MOST_ATTEMPTS = 4
+# Within this factor, a roofline that was measured in half a second cannot decide.
+_NEAR_THE_RIDGE = 3.0
 _PLAIN = (Tensor, nn.Parameter)
 
 
@@ -36,8 +38,9 @@ class Shared:
     """
 
     scheme: str
-    timed: dict[tuple[object, ...], str] | None
+    always_times: bool
     record: Callable[[Detection], None]
+    timed: dict[tuple[object, ...], str] = field(default_factory=dict)
     state: PassState = field(default_factory=PassState)
     training: Unread | None = None
     census: Census | None = None
@@ -158,24 +161,28 @@ class CheckedLayer(ReplacedForward):
             )
 
     def _choose(self, product: Product, x: Tensor, rows: int) -> str:
-        scheme, timed = self._shared.scheme, self._shared.timed
+        scheme = self._shared.scheme
         if scheme == "global" or not product.can_fuse(rows):
             scheme = "global"
-        elif scheme == "auto" and timed is not None:
-            shape = rows, product.count, product.depth, product.dtype, x.device, self._is_transposed
-            if shape not in timed:
-                runs = {
-                    "global": lambda: product.check(x, self.__wrapped__(x), rows),
-                    "fused": lambda: product.fused(x, rows),
-                }
-                timed[shape] = min(runs, key=lambda name: fastest(runs[name], x.device))
-            scheme = timed[shape]
         elif scheme == "auto":
-            ridge = measure_roofline(x.device, product.dtype).ridge
-            scheme = "fused" if intensity(rows, product.count, product.depth, product.dtype) < ridge else "global"
+            share = intensity(rows, product.count, product.depth, product.dtype)
+            share /= measure_roofline(x.device, product.dtype).ridge
+            scheme = "fused" if share < 1 else "global"
+            if self._shared.always_times or 1 / _NEAR_THE_RIDGE < share < _NEAR_THE_RIDGE:
+                scheme = self._quicker(product, x, rows)
         if len(self.schemes) < 4096:
             self.schemes[rows] = scheme
         return scheme
+
+    def _quicker(self, product: Product, x: Tensor, rows: int) -> str:
+        timed, shape = self._shared.timed, (rows, product.count, product.depth, x.dtype, x.device, self._is_transposed)
+        if shape not in timed:
+            runs = {
+                "global": lambda: product.check(x, self.__wrapped__(x), rows),
+                "fused": lambda: product.fused(x, rows),
+            }
+            timed[shape] = min(runs, key=lambda name: fastest(runs[name], x.device))
+        return timed[shape]
 
     def _run(self, product: Product, scheme: str, x: Tensor, rows: int) -> tuple[Tensor, Tensor | float]:
         tap = taps.get(id(self.module))

@@ -31,7 +31,7 @@ def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbo
         model: Changed in place. Its parameters, their names and their ties stay as they are.
         scheme: ``global`` keeps every output's bits. ``fused`` multiplies in kernels of its own, where it can.
             ``auto`` takes ``fused`` for the shapes that wait for memory on this device.
-        tune: Under ``auto``, time both schemes when a shape is first seen, and keep the faster.
+        tune: Under ``auto``, time both schemes for every new shape, not only for close calls, and keep the faster.
         verbose: After the first forward pass, print what is checked and what is not; and then each repair.
     """
     with Problems("protect") as problems:
@@ -63,7 +63,7 @@ class Protection:
         rank: int = 0,
     ) -> None:
         self._model, self._say, self._rank = model, say, rank
-        self._shared = Shared(scheme, {} if tune else None, self._record)
+        self._shared = Shared(scheme, tune, self._record)
         self.detections: list[Detection] = [] if detections is None else detections
         self.unchecked: dict[str, float] = {}
         if any(isinstance(vars(module).get("forward"), CheckedLayer) for module in model.modules()):

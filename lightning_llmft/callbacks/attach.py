@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_llmft.callbacks.session import Session
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.phases import within
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.runtimes import accelerate_team
 
@@ -43,8 +44,12 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
                 return loop.training_step(step, model, *batch, **options)
 
         session.reset()
-        checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, team)
         with ExitStack() as exits:
+            session.start_profile()
+            exits.callback(session.end_profile)
+            checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, team)
+            exits.callback(wrap(trainer, "get_batch_samples", within("data")))
+            exits.callback(wrap(trainer, "_evaluate", within("validation")))
             save = keep_checkpoints(trainer, session, team, exits)
             exits.callback(wrap(trainer, "training_step", training_step))
             exits.callback(wrap(trainer, "_evaluate", verify_first))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_llmft.callbacks.session import Session
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.core.phases import switch_to
 from lightning_llmft.loops.hand_written import HandWrittenLoop
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.runtimes import runtime_for
@@ -75,6 +76,8 @@ class Guard:
         for one in runtime.optimizers[:1]:
             exits.callback(wrap(one, "step", _warn_if_bypassed(self._session)))
         exits.callback(self._session.leave)
+        self._session.start_profile()
+        switch_to("data")
         # A loop that never closes its guard still gets its summary, and leaves no snapshots on disk.
         self._release = weakref.finalize(self, exits.close)
 

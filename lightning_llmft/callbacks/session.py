@@ -11,11 +11,13 @@ from lightning_llmft.callbacks.dual_recovery import DualRecovery
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.fault_injector import FaultInjector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
+from lightning_llmft.callbacks.io_profiler import IOProfiler
 from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.core.team import Team
+from lightning_llmft.io.recording import Recording
 from lightning_llmft.loops import runtimes
 from lightning_llmft.loops.host import warn_of_refused_checkpoint
 from lightning_llmft.loops.stepped import SteppedLoop
@@ -37,7 +39,8 @@ class Session(Generic[L]):
         self.team = team
         require_same_on_all_ranks(callbacks, team)
         self.recovery, self._injector = only_one(callbacks, DualRecovery), only_one(callbacks, FaultInjector)
-        self._checker = only_one(callbacks, MatmulChecker)
+        self._checker, self._profiler = only_one(callbacks, MatmulChecker), only_one(callbacks, IOProfiler)
+        self._recording: tuple[Recording, Callable[[bool], None]] | None = None
         needs_detector = self.recovery or self._checker
         self._detector = only_one(callbacks, FaultDetector) or (FaultDetector() if needs_detector else None)
         self._extractor = only_one(callbacks, FeatureExtractor) or (FeatureExtractor() if self._detector else None)
@@ -76,6 +79,7 @@ class Session(Generic[L]):
     def _start(self, loop: L) -> L:
         self.loop, exits, detector = loop, self._exits, self._detector
         loop.install(exits)
+        loop.on_step = self._count_step
         if self._injector:
             log = EventLog(loop, detector.event_log if detector else None)
             state = loop.state
@@ -85,6 +89,18 @@ class Session(Generic[L]):
         if self._extractor:
             protect(loop, self._extractor, detector, self.recovery, self._checker, exits)
         return loop
+
+    def start_profile(self) -> None:
+        """It outlasts loads and errors."""
+        self._recording = self._profiler._start(self.team) if self._profiler else None
+
+    def _count_step(self) -> None:
+        if self._recording:
+            self._recording[0].steps += 1
+
+    def end_profile(self, *, together: bool = False) -> None:
+        if self._recording:
+            self._recording[1](together)
 
     def stop(self) -> None:
         """Takes off every hook and wrapper. It needs no other rank."""
@@ -103,6 +119,7 @@ class Session(Generic[L]):
             self.verify()
             if self._injector:
                 self._injector._share_flips(self.team)
+            self.end_profile(together=True)
             self.leave()
 
     def leave(self) -> None:
@@ -112,6 +129,7 @@ class Session(Generic[L]):
                 self._injector._warn_of_missed(self.step)
         finally:
             self.stop()
+            self.end_profile()
 
     # What the framework's checkpoints need.
 

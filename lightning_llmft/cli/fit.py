@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import os
 import re
 import shlex
 from pathlib import Path
@@ -16,13 +17,15 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_llmft import DualRecovery
+from lightning_llmft import DualRecovery, IOProfiler
+from lightning_llmft.callbacks.base import find_callback
 from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning
 from lightning_llmft.cli.quiet import without_noise
 from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.finetune import CausalLM, TextData
+from lightning_llmft.io.paths import FOLDER_VARIABLE
 from lightning_llmft.loops.lightning_restarts import ChosenStart
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
 
@@ -41,6 +44,8 @@ def run(argv: list[str]) -> int:
 
 class _RecipeCLI(LightningCLI):
     def __init__(self, argv: list[str]) -> None:
+        # For `llmft io trace`. Made first, so that its setup includes loading the model.
+        self._profiler = IOProfiler(traced) if (traced := os.environ.get(FOLDER_VARIABLE)) else None
         super().__init__(
             CausalLM,
             TextData,
@@ -115,6 +120,8 @@ class _RecipeCLI(LightningCLI):
         if getattr(rank_zero_only, "rank", 0) == 0:
             self.parser.save(self.config, self.folder / "config.yaml", multifile=False)
             print(f"This run is written to {self.folder}")
+        if self._profiler and not find_callback(trainer, IOProfiler):
+            trainer.callbacks.append(self._profiler)  # type: ignore[attr-defined]
         start = ChosenStart(functools.partial(_start, self.folder, self.config.ckpt_path, self.config.resume))
         trainer.callbacks.append(start)  # type: ignore[attr-defined]
         try:

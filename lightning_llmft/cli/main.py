@@ -26,6 +26,7 @@ _COMMANDS = {
     ),
     "detector": _Command("lightning_llmft.cli.detector", "train or evaluate a detector model on campaigns"),
     "fit": _Command("lightning_llmft.cli.fit", "fine-tune a language model from a recipe", extra="recipes"),
+    "io": _Command("lightning_llmft.cli.io", "trace a job's I/O, compare the tools, and advise on checkpoints"),
     "strikes": _Command("lightning_llmft.cli.strikes", "list the devices that had faults, and the hosts to exclude"),
 }
 

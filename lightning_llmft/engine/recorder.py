@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.core.phases import phase
 from lightning_llmft.core.text import listed
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.council import Findings
@@ -61,7 +62,8 @@ class Recorder:
     def snapshot(self) -> None:
         # A copy that overlaps the pass may catch a fault in it, which matters only if no older one stays.
         overlap = bool(self._snapshots.kept) and not self.cut_off
-        self._snapshots.take(self._loop.step, self._guard.sums, self._guard.self_updating if overlap else None)
+        with phase("snapshot"):
+            self._snapshots.take(self._loop.step, self._guard.sums, self._guard.self_updating if overlap else None)
         self.cuts_off = self._attributes.note_snapshot() or self.cut_off
         self.is_unconfirmed, self.cut_off, self._is_asked_for = True, False, False
         self._sink.count("snapshots")

@@ -188,6 +188,13 @@ class Recoverer(Watcher):
                     self.sink.alarm(alarm := self._overflow_alarm(suspect), show=False)
                 self._conclude(step, alarm.reason if alarm else "a routine replay gave another result", vote.evidence)
                 findings = self._confer(attempt)
+            elif alarm and alarm.kind == "matmul":
+                # A wrong product need not reach the gradients: its token may have no label.
+                if not self._team.any(attempt.reading.mismatches):
+                    faulty = confirmed = True
+                    self.monitor.blame.note_ranks([alarm.rank or 0])
+                    self._conclude(step, alarm.reason, Evidence(one_differs=True))
+                findings = self._confer(attempt)
             if self._noise.is_measured and not was_measured:
                 was_measured, attempt = True, self._second_opinion.self_test() or attempt
             if attempt.changed:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from lightning_llmft.core.errors import UnrecoverableFault
+from lightning_llmft.core.phases import phase
 from lightning_llmft.core.records import Alarm
 from lightning_llmft.core.text import listed
 from lightning_llmft.detection.probes import Reading
@@ -164,7 +165,8 @@ class Watcher:
         else:
             try:
                 self.loop.parallelism.prepare_to_save(self.loop.state.optimizers)
-                checkpoint = self.loop.save_checkpoint()
+                with phase("checkpoint"):
+                    checkpoint = self.loop.save_checkpoint()
                 message += f" The last good state, before step {self.loop.step}, is in {checkpoint}."
             except Exception as error:  # whatever went wrong here must not hide why the run stops
                 message += f" The last good state could not be saved: {error}."

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_llmft.core.bits import real_values
 from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.phases import switch_to
 from lightning_llmft.core.state import version_of
 from lightning_llmft.loops.closures import Bindings
 from lightning_llmft.loops.runtimes import Runtime
@@ -77,6 +78,10 @@ class HandWrittenLoop(SteppedLoop):
     def _count_step(self) -> None:
         super()._count_step()
         self._runtime.note_position()
+
+    def _rest(self) -> None:
+        super()._rest()
+        switch_to("data")  # nothing tells the loop's next batch from its other work
 
     def _on_verdict(self, goes_ahead: bool) -> None:
         self.grad_norm = None

@@ -25,7 +25,7 @@ from lightning_llmft.recovery.registers import Register
 from lightning_llmft.recovery.side_state import Table
 
 _GAP_HOOKS = ("on_step_begin", "on_substep_end", "on_optimizer_step", "on_step_end", "on_log", "on_epoch_begin")
-_WRAPPED = ("train", "training_step", "compute_loss", "log", "_evaluate", "_save_checkpoint")
+_WRAPPED = ("train", "training_step", "compute_loss", "log", "_evaluate", "_save_checkpoint", "get_batch_samples")
 # What the Trainer's own code sets. The rest belongs to a subclass, such as TRL's metrics and token count.
 _TRAINER_INTERNALS = frozenset(_WRAPPED).union(
     *(

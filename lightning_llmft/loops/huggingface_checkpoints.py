@@ -10,6 +10,7 @@ from typing import Any
 from transformers.trainer_utils import rotate_checkpoints
 
 from lightning_llmft.core.errors import DamagedCheckpoint
+from lightning_llmft.core.phases import phase
 from lightning_llmft.core.team import Team
 from lightning_llmft.loops.patching import wrap
 from lightning_llmft.loops.runtimes import Keeper, load_from_folder, save_into_folder
@@ -46,6 +47,7 @@ def keep_checkpoints(trainer: Any, keeper: Keeper, team: Team, exits: ExitStack)
     original, generators = trainer._save_checkpoint, global_generators({team.device})
     epoch_starts: deque[tuple[int, list[Any]]] = deque(maxlen=_EPOCHS_KEPT)
 
+    @phase("checkpoint")
     def save(model: Any, trial: Any) -> Path:
         folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
         limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None

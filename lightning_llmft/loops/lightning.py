@@ -15,6 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
+from lightning_llmft.core.phases import phase
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.ports import AfterBackward
 from lightning_llmft.loops.host import warn_of_refused_checkpoint
@@ -99,9 +100,10 @@ class LightningLoop(LightningHost):
             # After an error the other ranks may never come.
             deserted = trainer.interrupted and not self.team.is_alone
             if engine.is_trusted if deserted else engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS)):
-                original(filepath, *args, **kwargs)
                 weights_only = bool(args[0] if args else kwargs.get("weights_only"))
-                seal_checkpoint(Path(filepath), self.step, self.team, weights_only=weights_only)
+                with phase("checkpoint"):
+                    original(filepath, *args, **kwargs)
+                    seal_checkpoint(Path(filepath), self.step, self.team, weights_only=weights_only)
                 engine.note_checkpoint(Path(filepath))
             else:
                 warn_of_refused_checkpoint(filepath)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.core.parallel import Parallelism
+from lightning_llmft.core.phases import phase
 from lightning_llmft.core.team import Team
 from lightning_llmft.loops.host import local_folder
 from lightning_llmft.loops.patching import wrap
@@ -158,6 +159,7 @@ class AccelerateRuntime(Runtime):
         accelerator, folders = self._accelerator, []
         original_save = accelerator.save_state
 
+        @phase("checkpoint")
         def save(*args: Any, **kwargs: Any) -> Any:
             # With automatic names, only the hooks are told the folder.
             with accelerator.register_save_state_pre_hook(lambda *found: folders.append(Path(found[-1]))):
@@ -169,6 +171,7 @@ class AccelerateRuntime(Runtime):
             self._require_every_rank("accelerator.save_state")
             return save(*args, **kwargs) if keeper.may_save(args[0] if args else "The checkpoint") else None
 
+        @phase("setup")
         def load(original: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as hooks:
                 hooks.callback(self.note_position)
@@ -236,6 +239,7 @@ class FabricRuntime(Runtime):
     def install(self, keeper: Keeper, exits: ExitStack) -> None:
         original_save = self._fabric.save
 
+        @phase("checkpoint")
         def save(path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             own = keeper.shared_state() | ({} if _holds_optimizer(state) else {WEIGHTS_ONLY: True})
             original_save(path, {**state, _STATE_KEY: own}, *args, **kwargs)
@@ -246,6 +250,7 @@ class FabricRuntime(Runtime):
             if keeper.may_save(path):
                 save(path, state, *args, **kwargs)
 
+        @phase("setup")
         def load(original: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
             if "://" in str(path) or not verify_checkpoint(Path(path), self.team):
                 keeper.note_unverified(path)

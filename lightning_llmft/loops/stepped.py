@@ -18,6 +18,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from lightning_llmft.core.errors import UnsupportedSetup
 from lightning_llmft.core.parallel import Parallelism
+from lightning_llmft.core.phases import switch_to
 from lightning_llmft.core.team import Team
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.ports import AfterBackward
@@ -68,6 +69,7 @@ class SteppedLoop:
         self.sources: Sources = self
         self.engine: Engine | None = None
         self.injection: Injection | None = None
+        self.on_step: Callable[[], None] = lambda: None
         self.is_reexecuting = False
         self.loss: Tensor | None = None
         self._output: Any = None
@@ -101,6 +103,7 @@ class SteppedLoop:
 
     def run_live(self, one: Pass, batch: Any) -> Any:
         """Returns the output of the attempt that was kept."""
+        switch_to("step")
         if self.injection:
             self.injection.tick(self.step)
         if self.engine:
@@ -173,6 +176,7 @@ class SteppedLoop:
     def _count_step(self) -> None:
         self._awaiting_update = self._output = None
         self.step += 1
+        self.on_step()
 
     def _end_step(self, *, repeatable: bool) -> None:
         self._count_step()

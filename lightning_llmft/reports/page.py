@@ -1,4 +1,4 @@
-"""One self-contained HTML page of shares, heat maps and curves. It has no script, and all text is escaped."""
+"""Self-contained HTML pages of tables, shares, heat maps and curves. They have no script, and all text is escaped."""
 
 import math
 from collections.abc import Sequence
@@ -88,7 +88,26 @@ class Page:
     sections: list[Section]
 
 
-def render(page: Page) -> str:
+class Table(NamedTuple):
+    """The first row names the columns."""
+
+    title: str
+    rows: list[list[str]]
+    hint: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TablePage:
+    """``tones`` makes each cell with a certain text ``good``, ``bad`` or ``faint``."""
+
+    title: str
+    facts: dict[str, str]
+    notes: list[str]
+    tables: list[Table]
+    tones: dict[str, str]
+
+
+def render(page: Page | TablePage) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lightning_llmft", "reports"),
         autoescape=True,
@@ -96,4 +115,4 @@ def render(page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(page=page)
+    return environment.get_template("page.html" if isinstance(page, Page) else "tables.html").render(page=page)

@@ -114,3 +114,15 @@ def test_in_the_other_frameworks(framework):
     clean = train(None)
     assert train([FaultInjector(faults), DualRecovery()]).differences(clean)
     expect(train([FaultInjector(faults), DualRecovery(), MatmulChecker()]).differences(clean), [])
+
+
+def test_a_wrong_product_that_never_reaches_the_gradients_is_transient():
+    class Wasteful(TinyLM):
+        def loss(self, batch):
+            self.head(self.embed(batch))
+            return super().loss(batch)
+
+    fault = Fault(step=3, site="matmul", module="head", bits=30)
+    run = fit([FaultInjector([fault]), MatmulChecker(), DualRecovery()], Wasteful, steps=5)
+    assert run.incidents == [(3, "transient", "replay")]
+    assert_same(run, fit([], Wasteful, steps=5))

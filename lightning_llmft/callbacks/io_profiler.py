@@ -1,0 +1,88 @@
+"""The callback that measures what a run reads and writes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
+from lightning_llmft.core import phases
+from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.team import Team
+from lightning_llmft.core.terminal import say
+from lightning_llmft.io.meter import Origin
+from lightning_llmft.io.recording import Recording
+from lightning_llmft.io.waiting import bound_by_io
+from lightning_llmft.loops.host import local_folder
+from lightning_llmft.loops.lightning_host import team_of
+from lightning_llmft.loops.lightning_phases import announce_phases
+from lightning_llmft.loops.patching import wrap
+
+
+class IOProfiler(LLMFTCallback):
+    """Records bytes, operations and time for each phase and rank, from the operating system's counters.
+
+    The phase ``setup`` begins when the profiler is made, so make it first to include loading the model.
+
+    Args:
+        dirpath: Gets ``io.json``, and ``timeline.json`` for Perfetto. Those of an earlier run are renamed.
+        verbose: At the end, print how long training waited.
+    """
+
+    def __init__(self, dirpath: str | Path, *, verbose: bool = True) -> None:
+        with Problems("IOProfiler") as problems:
+            problems.require(dirpath is not None and dirpath != "", "`dirpath` must name a folder")
+            problems.path("dirpath", dirpath)
+            problems.flag("verbose", verbose)
+        self.dirpath, self.verbose = local_folder(dirpath), verbose
+        with Problems("IOProfiler") as problems:
+            problems.require(not self.dirpath.is_file(), f"`dirpath` must be a folder, but {dirpath} is a file")
+        self._origin: Origin | None = Origin.now()
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Counts what a ``with`` block does under that phase: your own validation or checkpoint, say."""
+        with Problems("IOProfiler.phase") as problems:
+            problems.one_of("name", name, phases.PHASES)
+        return phases.phase(name)
+
+    def _reset(self) -> None:
+        pass
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit":
+            return
+        find_callback(trainer, IOProfiler)  # refuses a second one
+        exits, epoch_loop = ExitStack(), trainer.fit_loop.epoch_loop
+        recording, finish = self._start(team_of(trainer))
+
+        def advance(original: Callable[..., None], *args: Any) -> None:
+            before = trainer.global_step
+            original(*args)
+            recording.steps += trainer.global_step > before
+
+        def tear_down(original: Callable[[], None]) -> None:
+            # After Lightning's own, in which the workers end.
+            try:
+                with phases.phase("data"):
+                    original()
+            finally:
+                exits.close()
+                finish(not trainer.interrupted)
+
+        announce_phases(trainer, exits)
+        exits.callback(wrap(epoch_loop, "advance", advance))
+        exits.callback(wrap(trainer, "_teardown", tear_down))
+
+    def _start(self, team: Team) -> tuple[Recording, Callable[[bool], None]]:
+        """The function ends it. Its argument says whether every rank calls it."""
+        origin, self._origin = self._origin or Origin.now(), None
+        recording = Recording(self.dirpath, origin, team.rank, team.size)
+
+        def finish(together: bool) -> None:
+            if (profile := recording.finish(team.gather if together else None)) and self.verbose and team.rank == 0:
+                say(f"{bound_by_io(profile)} The I/O profile is in {recording.path}.")
+
+        return recording, finish

@@ -1,0 +1,156 @@
+"""Reads DFTracer's traces: one file for each process, with one JSON record a line."""
+
+import bisect
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_llmft.core.text import counted, listed
+from lightning_llmft.io.lines import lines_of
+from lightning_llmft.io.paths import MARK, OUTSIDE
+from lightning_llmft.io.schema import Run
+from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
+
+# Release 2.2 numbers the kinds of record that earlier ones spelt as letters.
+_CALL, _DEFINITION = (1, "X"), (4, "M")
+_SECONDS = {"NS": 1e-9, "US": 1e-6, "MS": 1e-3, "SEC": 1.0}
+_TRANSFER = re.compile(r"(p|f)?(read|write)v?(64)?")
+_COPY = re.compile(r"sendfile(64)?|copy_file_range")
+_METADATA = re.compile(r".*(open|stat|seek|sync|access|link|dir|trunc|creat|rename|remove|chmod|chown|advise|alloc).*")
+_UNNAMED = "/(file without a name)"
+
+
+def read_dftracer(paths: list[Path], source: Path) -> Run:
+    reader = _Reader()
+    for path in paths:
+        reader.survey(path)
+    for path in paths:
+        reader.read(path)
+    tally = reader.tally
+    tally.has_mappings = tally.has_sizes
+    if unfinished := reader.born.keys() - reader.ended:
+        tally.gaps.append(
+            f"The trace of process {listed(map(str, sorted(unfinished)))} has no end, so its last calls may be missing."
+        )
+    if not tally.has_sizes:
+        tally.notes.append("Bytes are unknown. Trace with DFTRACER_INC_METADATA=1, and without aggregation.")
+    return tally.run("dftracer", source)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.born: dict[int, tuple[int, float]] = {}
+        self.ended: set[int] = set()
+        self._names: dict[Any, str] = {}
+        self._folders: dict[int, Any] = {}
+        self._tick = 1e-6
+        # By process: when what a child would be started for changed, and to what.
+        self._changes: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
+
+    def survey(self, path: Path) -> None:
+        """A child uses names that its parent's file defines, and its phase is in that file too."""
+        for line in lines_of(path):
+            if any(word in line for word in ('"FH"', '"CM"', '"access"', '"start"', '"end"', MARK)):
+                _apply(self._survey, line)
+
+    def _survey(self, record: dict[str, Any]) -> None:
+        name, details, pid = record["name"], record.get("args", {}), int(record["pid"])
+        if record["ph"] in _DEFINITION:
+            if name == "FH":
+                self._names[details["value"]] = str(details["name"])
+            elif name == "CM" and details["name"] == "time_metric":
+                self._tick = _SECONDS[details["value"]]
+        elif record.get("cat") == "dftracer" and name == "start":
+            self.born.setdefault(pid, (int(details.get("ppid", 0)), float(record["ts"])))
+            self._folders[pid] = details.get("cwd")
+        elif record.get("cat") == "dftracer" and name == "end":
+            self.ended.add(pid)
+        elif phase := marked_phase(self._name(details)):
+            changes = self._changes[pid]
+            if not changes or changes[-1][1] != phase_of_child(phase):
+                changes.append((float(record["ts"]), phase_of_child(phase)))
+
+    def _name(self, details: dict[str, Any]) -> str:
+        return str(details.get("fname") or self._names.get(details.get("fhash"), _UNNAMED))
+
+    def _first_phase(self, pid: int) -> str:
+        for _ in range(len(self.born)):
+            if pid not in self.born:
+                break
+            pid, moment = self.born[pid]
+            if earlier := bisect.bisect(self._changes[pid], (moment, "")):
+                return self._changes[pid][earlier - 1][1]
+        return OUTSIDE
+
+    def read(self, path: Path) -> None:
+        processes: dict[int, Process] = {}
+        positions: dict[tuple[int, str], int] = {}
+
+        def count(record: dict[str, Any]) -> None:
+            if record["ph"] in _CALL and record.get("cat") in ("POSIX", "STDIO"):
+                if (pid := int(record["pid"])) not in processes:
+                    processes[pid] = Process(self._first_phase(pid))
+                self._call(processes[pid], pid, record, positions)
+
+        gaps, failures, is_last_whole = self.tally.gaps, 0, True
+        known = len(gaps)
+        for line in lines_of(path, lambda gap: warn_of_gap(gaps, gap)):
+            is_last_whole = _apply(count, line)
+            failures += not is_last_whole
+        if not is_last_whole and known == len(gaps):
+            warn_of_gap(gaps, f"{path} is cut off, and was read up to there.")
+        if failures := failures - (not is_last_whole):
+            warn_of_gap(gaps, f"{path}: passed over {counted(failures, 'line')} that DFTracer did not write.")
+
+    def _call(self, process: Process, pid: int, record: dict[str, Any], positions: dict[tuple[int, str], int]) -> None:
+        name, details, seconds = record["name"], record.get("args", {}), float(record["dur"]) * self._tick
+        folder = self._folders.get(pid)
+        path = posixpath.normpath(posixpath.join(self._names.get(folder, "/(working folder)"), self._name(details)))
+        result = max(int(details["ret"]), 0) if "ret" in details else None
+        if phase := marked_phase(path):
+            process.phase, self.tally.has_phases = phase, True
+        elif match := _TRANSFER.fullmatch(name):
+            size = result * int(details.get("size", 1)) if result and match[1] == "f" else result
+            offset = int(details["offset"]) if match[1] == "p" and "offset" in details else positions.get((pid, path))
+            self.tally.transfer(process, path, match[2] == "write", size, offset, seconds)
+            if match[1] != "p" and offset is not None:
+                positions[pid, path] = offset + (size or 0)
+        elif _COPY.fullmatch(name):  # only one of its two files is named
+            source, target = (_UNNAMED, path) if name.startswith("send") else (path, _UNNAMED)
+            self.tally.transfer(process, source, False, result, None, seconds / 2)
+            self.tally.transfer(process, target, True, result, None, seconds / 2)
+        elif name in ("mmap", "mmap64"):
+            self.tally.mapping(process, path, int(details.get("length", 0)))
+        elif name in ("close", "fclose"):
+            positions.pop((pid, path), None)
+            self.tally.metadata(process, path, seconds, counts=False)
+        elif name == "chdir":
+            self._names[path], self._folders[pid] = path, path
+        elif _METADATA.fullmatch(name):
+            if "open" in name and name != "opendir":
+                positions[pid, path] = 0
+            elif name.startswith("lseek") and result is not None:
+                positions[pid, path] = result
+            elif "seek" in name:  # fseek does not return where it went
+                positions.pop((pid, path), None)
+            self.tally.metadata(process, path, seconds)
+
+
+def _records(line: str) -> Iterator[Any]:
+    if text := line.strip("[], "):
+        yield json.loads(text)
+
+
+def _apply(action: Callable[[dict[str, Any]], None], line: str) -> bool:
+    """Returns whether the line was a record, or a bracket around them."""
+    try:
+        for record in _records(line):
+            action(record)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,134 @@
+"""Divides one rank's I/O and time among the phases of its run."""
+
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import psutil
+
+from lightning_llmft.core.phases import PHASES
+from lightning_llmft.io.counters import FIELDS, Counts, OwnCounters, mapped_files, nothing, process_counts
+from lightning_llmft.io.paths import OUTSIDE, mark
+from lightning_llmft.io.timeline import MOST_SPANS, Timeline
+from lightning_llmft.io.workers import Workers
+
+_SAVE_SECONDS = 60
+_MOST_MAPPED = 20
+_WRITES = [FIELDS.index(name) for name in ("bytes_written", "writes", "storage_bytes_written")]
+# Logs and pipes carry less than this between two phases.
+_ASYNC_CHECKPOINT_BYTES = 100_000
+
+
+class Origin(NamedTuple):
+    """Where ``setup`` begins. It can be pickled, and is void in another process."""
+
+    pid: int
+    time: float
+    counts: Counts | None
+
+    @classmethod
+    def now(cls) -> "Origin":
+        mark("setup")
+        return cls(os.getpid(), time.time(), process_counts(psutil.Process()))
+
+
+class Meter:
+    """``save`` is called now and then, so that a killed run leaves a profile."""
+
+    def __init__(self, origin: Origin, rank: int, timeline: Timeline, save: Callable[[], None]) -> None:
+        origin = origin if origin.pid == os.getpid() else Origin.now()
+        self._rank, self._timeline, self._save = rank, timeline, save
+        self._counters, self._workers = OwnCounters(), Workers()
+        self._counts = {phase: nothing() for phase in PHASES}
+        self._waited = dict.fromkeys(PHASES, 0.0)
+        self._entries = Counter({"setup": 1})
+        self._mapped: dict[str, int] = {}
+        self._next_look = dict.fromkeys(PHASES, 1) | {"data": 4}
+        self._phase, self._own_seconds = "setup", 0.0
+        self._epoch = time.time() - time.perf_counter()
+        self.started, self._since = origin.time, origin.time - self._epoch
+        self._saved = time.perf_counter()
+        with self._counters.sample() as (self._process, self._thread):
+            self._workers.ignore_the_past()
+        if origin.counts is not None:
+            self._counts["setup"] += self._process - origin.counts
+
+    def switch(self, phase: str, begins: bool) -> None:
+        if phase == self._phase:
+            return
+        now, ended = time.perf_counter(), self._phase
+        mark(phase)
+        with self._counters.sample() as (process, thread):
+            self._account(process, thread, now)
+            self._phase = phase
+            self._entries[phase] += begins
+            # A mapping lasts, as a rule, so ever rarer looks find it.
+            if phase == OUTSIDE or (ended != "step" and self._entries[ended] >= self._next_look[ended]):
+                self._next_look[ended] *= 4
+                self._find_mappings()
+            if phase == OUTSIDE or now - self._saved > _SAVE_SECONDS or self._timeline.is_backed_up:
+                self._workers.poll()
+                self._saved = now
+                self._save()
+        self._since = time.perf_counter()
+        self._own_seconds += self._since - now
+
+    def _account(self, process: Counts, thread: Counts, now: float) -> None:
+        phase, own = self._phase, thread - self._thread
+        background = self._workers.update(phase, process - self._process - own)
+        self._process, self._thread = process, thread
+        if phase in ("data", "step") and background.any():
+            # Other threads prefetch batches, and write the checkpoints that training does not wait for.
+            writes, background = nothing(), background.copy()
+            writes[_WRITES], background[_WRITES] = background[_WRITES], 0
+            is_checkpoint = self._entries["checkpoint"] and writes[_WRITES[0]] >= _ASYNC_CHECKPOINT_BYTES
+            self._counts["checkpoint" if is_checkpoint else phase] += writes
+            self._counts["data"] += background
+        else:
+            own += background
+        self._counts[phase] += own
+        self._waited[phase] += now - self._since
+        self._timeline.add(phase, self._epoch + self._since, now - self._since, own[0], own[1])
+
+    def _find_mappings(self) -> None:
+        for pid in (os.getpid(), *self._workers.pids):
+            self._mapped |= mapped_files(pid)
+        self._mapped = dict(Counter(self._mapped).most_common(_MOST_MAPPED))
+
+    def close(self) -> None:
+        self.switch(OUTSIDE, False)
+        self._counters.close()
+
+    def record(self) -> dict[str, Any]:
+        """This rank's part of the profile."""
+        phases = {}
+        for phase in PHASES:
+            *counts, worked = (self._counts[phase] + self._workers.counts[phase]).clip(min=0).tolist()
+            figures = {name: round(value) for name, value in zip(FIELDS, counts, strict=False)}
+            figures["cached_bytes_read"] = max(0, figures["bytes_read"] - figures["storage_bytes_read"])
+            phases[phase] = (figures if self._counters.are_kept else dict.fromkeys(figures)) | {
+                "count": self._entries[phase],
+                "seconds": self._waited[phase] + worked,
+                "waited_seconds": self._waited[phase],
+            }
+        notes = {
+            "This system keeps no I/O counters, so only times are known.": not self._counters.are_kept,
+            "The workers' bytes include their pipes, and the Python code that each reads as it starts.": any(
+                counts.any() for counts in self._workers.counts.values()
+            ),
+            "A fork server started the workers, so what each did after it was last looked at is missing.": (
+                self._workers.has_strangers
+            ),
+            f"The timeline leaves out steps and batches after its first {MOST_SPANS:,} spans.": self._timeline.is_cut,
+        }
+        return {
+            "rank": self._rank,
+            "host": socket.gethostname(),
+            "own_seconds": self._own_seconds,
+            "phases": phases,
+            "mapped_files": self._mapped,
+            "notes": [note for note, holds in notes.items() if holds],
+        }

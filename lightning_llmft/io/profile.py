@@ -1,0 +1,96 @@
+"""The file io.json: writing it from the ranks' records, and reading it."""
+
+import itertools
+import json
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.phases import PHASES
+from lightning_llmft.core.text import byte_size, listed
+from lightning_llmft.io.documents import read_document
+from lightning_llmft.io.schema import Run, Traffic
+
+PROFILE_NAME = "io.json"
+PROFILE_FORMAT, PROFILE_VERSION = "lightning-llmft io profile", 1
+# Ranks wait side by side, so these are the slowest rank's.
+_NOT_SUMMED = ("count", "waited_seconds")
+_COMPARED = ("bytes_read", "bytes_written", "reads", "writes")
+_STORAGE = ("storage_bytes_read", "cached_bytes_read")
+# The kernel reads ahead, and so a little more than it was asked for.
+_UNEXPLAINED_FACTOR, _UNEXPLAINED_BYTES = 1.5, 10_000_000
+
+
+def profile_of(ranks: list[dict[str, Any]], *, started: float, steps: int, size: int, complete: bool) -> dict[str, Any]:
+    phases = {
+        phase: {key: _over_ranks(key, [rank["phases"][phase][key] for rank in ranks]) for key in figures}
+        for phase, figures in ranks[0]["phases"].items()
+    }
+    mapped = {path: length for rank in ranks for path, length in rank["mapped_files"].items()}
+    notes = list(dict.fromkeys(note for rank in ranks for note in rank["notes"]))
+    if mapped:
+        notes.append(
+            f"Reads of memory-mapped files escape `bytes_read`, and show in `storage_bytes_read` only when they miss "
+            f"the page cache. {byte_size(sum(mapped.values()))} were mapped: {listed(mapped)}."
+        )
+    for phase, figures in phases.items():
+        asked, fetched = figures["bytes_read"] or 0, figures["storage_bytes_read"] or 0
+        if fetched > _UNEXPLAINED_FACTOR * asked + _UNEXPLAINED_BYTES:
+            notes.append(
+                f"In `{phase}`, storage gave {byte_size(fetched)} and read calls took {byte_size(asked)}. The rest is "
+                "memory-mapped files, libraries among them, or read-ahead."
+            )
+    if not complete:
+        part = f" It holds rank {ranks[0]['rank']} alone, of {size}." if len(ranks) < size else ""
+        notes.append(f"The run had not come to a normal end when this was written.{part}")
+    return {
+        "format": PROFILE_FORMAT,
+        "version": PROFILE_VERSION,
+        "started": datetime.fromtimestamp(started, UTC).isoformat(timespec="seconds"),
+        "complete": complete,
+        "steps": steps,
+        "world_size": size,
+        "nodes": len({rank["host"] for rank in ranks}),
+        "own_seconds": max(rank["own_seconds"] for rank in ranks),
+        "phases": phases,
+        "mapped_files": mapped,
+        "notes": notes,
+        "ranks": ranks,
+    }
+
+
+def _over_ranks(key: str, values: list[Any]) -> Any:
+    return None if None in values else max(values) if key in _NOT_SUMMED else sum(values)
+
+
+def write_profile(path: Path, profile: dict[str, Any]) -> None:
+    scratch = path.with_name(f".{path.name}")
+    scratch.write_text(json.dumps(profile, indent=1) + "\n")
+    scratch.replace(path)
+
+
+def keep_earlier(*paths: Path) -> None:
+    """Renames what an earlier run has left, from io.json to io.1.json and so on."""
+    for number in itertools.count(1):
+        if not any(path.with_suffix(f".{number}.json").exists() for path in paths):
+            break
+    for path in filter(Path.exists, paths):
+        path.rename(path.with_suffix(f".{number}.json"))
+
+
+def read_profile(path: Path) -> Run:
+    profile = read_document(path, PROFILE_FORMAT, PROFILE_VERSION)
+    try:
+        figures = {phase: profile["phases"][phase] for phase in PHASES}
+        counters = [one[key] or 0 for one in figures.values() for key in (*_COMPARED, *_STORAGE)]
+        times = [one[key] for one in figures.values() for key in _NOT_SUMMED]
+        numbers = [*counters, *times, *(profile[key] for key in ("steps", "nodes", "own_seconds"))]
+        if not all(math.isfinite(number) and number >= 0 for number in [*numbers, *profile["mapped_files"].values()]):
+            raise ValueError("a figure is negative or not finite")
+        phases = {phase: Traffic(**{key: one[key] for key in _COMPARED}) for phase, one in figures.items()}
+        return Run("profiler", path, phases=phases, notes=list(map(str, profile["notes"])), profile=profile)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ConfigurationError(f"{path} is a damaged I/O profile: {cause}.") from error

@@ -1,0 +1,81 @@
+"""What any tool saw of one run. ``None`` is always *unknown*, never zero."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+# The upper ends of Darshan's bins, since its logs keep nothing finer.
+SIZE_LIMITS = (100, 2**10, 10 * 2**10, 100 * 2**10, 2**20, 4 * 2**20, 10 * 2**20, 100 * 2**20, 2**30)
+SIZE_NAMES = ("0–100 B", "100 B–1 KiB", "1–10 KiB", "10–100 KiB", "100 KiB–1 MiB", "1–4 MiB", "4–10 MiB", "10–100 MiB")
+SIZE_NAMES += ("100 MiB–1 GiB", "over 1 GiB")  # type: ignore[assignment]
+
+
+@dataclass(slots=True)
+class Traffic:
+    """Attributes:
+    metadata_ops: Calls that move no data: opens, seeks, stats, syncs and the like. Closes are not counted.
+    seconds: Inside those calls and the reads and writes, summed over threads.
+    sizes: Reads and writes in each of the bins ``SIZE_NAMES``.
+    followers: Reads that follow a read of the same file by the same process, and likewise writes.
+    consecutive: Those of them that begin where the one before ended.
+    mapped_bytes: Mapped into memory. No tool sees how much of that was touched.
+    """
+
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    reads: int | None = None
+    writes: int | None = None
+    metadata_ops: int | None = None
+    seconds: float | None = None
+    sizes: list[int] | None = None
+    followers: int | None = None
+    consecutive: int | None = None
+    mapped_bytes: int | None = None
+
+    @classmethod
+    def total(cls, parts: Iterable["Traffic"]) -> "Traffic":
+        """A figure is unknown only if no part knows it."""
+        whole, names = cls(), [one.name for one in fields(cls)]
+        for part in parts:
+            for name in names:
+                if (value := getattr(part, name)) is not None and (known := getattr(whole, name)) is not None:
+                    value = list(map(sum, zip(known, value, strict=True))) if name == "sizes" else known + value
+                if value is not None:
+                    setattr(whole, name, value)
+        return whole
+
+    @property
+    def sequential_share(self) -> float | None:
+        return self.consecutive / self.followers if self.followers and self.consecutive is not None else None
+
+    @property
+    def metadata_share(self) -> float | None:
+        if self.metadata_ops is None or self.reads is None or self.writes is None:
+            return None
+        return self.metadata_ops / calls if (calls := self.metadata_ops + self.reads + self.writes) else None
+
+
+@dataclass
+class Run:
+    """Attributes:
+    tool: ``profiler``, ``dftracer``, ``strace`` or ``darshan``.
+    phases: ``None`` if the tool cannot tell them apart.
+    whole: Of the whole command, which the profiler does not see.
+    files: By path and phase.
+    other_traffic: By phase, through pipes, sockets and the kernel's own files.
+    gaps: Why its figures may be too low.
+    profile: All of io.json.
+    seconds: That the command took, if ``llmft io trace`` ran it.
+    """
+
+    tool: str
+    source: Path
+    phases: dict[str, Traffic] | None = None
+    whole: Traffic | None = None
+    files: dict[tuple[str, str | None], Traffic] | None = None
+    other_traffic: dict[str, Traffic] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    profile: dict[str, Any] | None = None
+    seconds: float | None = None

@@ -1,0 +1,35 @@
+"""The phases of a Lightning fit. No hook comes before a checkpoint, or before a batch is drawn."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_llmft.core import phases
+from lightning_llmft.loops.patching import wrap
+
+
+def announce_phases(trainer: Any, exits: ExitStack) -> None:
+    epoch_loop = trainer.fit_loop.epoch_loop
+
+    def before_fetch(original: Callable[[], None]) -> None:
+        phases.enter("data")
+        original()
+
+    def after_fetch(original: Callable[[], None]) -> None:
+        original()
+        phases.leave()
+
+    def train(original: Callable[[], None]) -> None:
+        phases.switch_to("step")
+        original()
+
+    for owner, name, around in (
+        (trainer.fit_loop, "on_advance_start", train),
+        (trainer.fit_loop, "setup_data", phases.within("data")),
+        (epoch_loop, "on_run_start", phases.within("data")),
+        (epoch_loop, "_on_before_fetch", before_fetch),
+        (epoch_loop, "_on_after_fetch", after_fetch),
+        (epoch_loop.val_loop, "run", phases.within("validation")),
+        (trainer, "save_checkpoint", phases.within("checkpoint")),
+    ):
+        exits.callback(wrap(owner, name, around))
