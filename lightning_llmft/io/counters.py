@@ -1,6 +1,5 @@
 """The operating system's counts of a process's I/O. Only Linux keeps them all."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -50,43 +49,38 @@ class OwnCounters:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._excluded = nothing()
+        self._excluded = [0] * len(FIELDS)
         self._file: int | None = None
         if process_counts(self._process) is not None:
             with suppress(OSError):
                 self._file = os.open("/proc/thread-self/io", os.O_RDONLY)
         self.are_kept = self._file is not None
 
+    def thread(self) -> list[int]:
+        """The quick part of ``sample``. Plain lists, since after a step NumPy's code is out of every cache."""
+        if self._file is None:
+            return [0] * len(FIELDS)
+        text = os.pread(self._file, 512, 0)
+        counts = [int(word) - own for word, own in zip([*text.split()[1:12:2], b"0"], self._excluded, strict=True)]
+        self._excluded[0] += len(text)
+        self._excluded[2] += 1
+        return counts
+
     @contextmanager
-    def sample(self) -> Iterator[tuple[Counts, Counts]]:
+    def sample(self) -> Iterator[tuple[Counts, list[int]]]:
         """Yields the counts of the process and of the thread. The block's own I/O is left out of later ones."""
-        before, reading = self._thread()
+        before = self.thread()
         whole = process_counts(self._process) if self.are_kept else None
         try:
-            yield (
-                before - self._excluded if whole is None else whole - reading - self._excluded,
-                before - self._excluded,
-            )
+            yield np.array(before, float) if whole is None else whole - self._excluded, before
         finally:
-            after, reading = self._thread()
-            self._excluded += after + reading - before
-
-    def _thread(self) -> tuple[Counts, Counts]:
-        """The counts, and what reading them has added since."""
-        if self._file is None:
-            return nothing(), nothing()
-        text = os.pread(self._file, 512, 0)
-        return np.array((*map(int, text.split()[1:12:2]), 0.0)), _one_read(len(text))
+            spent = [now - then for now, then in zip(self.thread(), before, strict=True)]
+            self._excluded = [own + more for own, more in zip(self._excluded, spent, strict=True)]
 
     def close(self) -> None:
         if self._file is not None:
             os.close(self._file)
         self._file = None
-
-
-@functools.cache
-def _one_read(size: int) -> Counts:
-    return np.array((size, 0, 1, 0, 0, 0, 0.0))
 
 
 def mapped_files(pid: int) -> dict[str, int]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from lightning_llmft.core.phases import PHASES
@@ -17,8 +18,10 @@ from lightning_llmft.io.workers import Workers
 
 _SAVE_SECONDS = 60
 _MOST_MAPPED = 20
-_WRITES = [FIELDS.index(name) for name in ("bytes_written", "writes", "storage_bytes_written")]
-# Logs and pipes carry less than this between two phases.
+# Between these two only the training thread is read, and the whole process every so often.
+_ROUTINE, _SAMPLE_SECONDS = ("data", "step"), 1.0
+_WRITES = np.array(["writ" in name for name in FIELDS])
+# Logs and pipes carry less than this in that time.
 _ASYNC_CHECKPOINT_BYTES = 100_000
 
 
@@ -50,48 +53,59 @@ class Meter:
         self._phase, self._own_seconds = "setup", 0.0
         self._epoch = time.time() - time.perf_counter()
         self.started, self._since = origin.time, origin.time - self._epoch
-        self._saved = time.perf_counter()
-        with self._counters.sample() as (self._process, self._thread):
+        self._saved = self._sampled = time.perf_counter()
+        with self._counters.sample() as (process, self._thread):
             self._workers.ignore_the_past()
+        self._others = process - self._thread
         if origin.counts is not None:
-            self._counts["setup"] += self._process - origin.counts
+            self._counts["setup"] += process - origin.counts
 
     def switch(self, phase: str, begins: bool) -> None:
-        if phase == self._phase:
+        if phase == (ended := self._phase):
             return
-        now, ended = time.perf_counter(), self._phase
+        now = time.perf_counter()
         mark(phase)
-        with self._counters.sample() as (process, thread):
-            self._account(process, thread, now)
-            self._phase = phase
-            self._entries[phase] += begins
-            # A mapping lasts, as a rule, so ever rarer looks find it.
-            if phase == OUTSIDE or (ended != "step" and self._entries[ended] >= self._next_look[ended]):
-                self._next_look[ended] *= 4
-                self._find_mappings()
-            if phase == OUTSIDE or now - self._saved > _SAVE_SECONDS or self._timeline.is_backed_up:
-                self._workers.poll()
-                self._saved = now
-                self._save()
-        self._since = time.perf_counter()
+        self._entries[phase] += begins
+        # A mapping lasts, as a rule, so ever rarer looks find it.
+        looks = phase == OUTSIDE or (ended != "step" and self._entries[ended] >= self._next_look[ended])
+        is_routine = phase in _ROUTINE and ended in _ROUTINE and now - self._sampled < _SAMPLE_SECONDS
+        if is_routine and not looks and not self._workers.need_a_look():
+            self._count_thread(self._counters.thread(), now)
+        else:
+            with self._counters.sample() as (process, thread):
+                self._count_thread(thread, now)
+                self._count_others(process - thread)
+                self._sampled = now
+                if looks:
+                    self._next_look[ended] *= 4
+                    self._find_mappings()
+                if phase == OUTSIDE or now - self._saved > _SAVE_SECONDS or self._timeline.is_backed_up:
+                    self._workers.poll()
+                    self._saved = now
+                    self._save()
+        self._phase, self._since = phase, time.perf_counter()
         self._own_seconds += self._since - now
 
-    def _account(self, process: Counts, thread: Counts, now: float) -> None:
-        phase, own = self._phase, thread - self._thread
-        background = self._workers.update(phase, process - self._process - own)
-        self._process, self._thread = process, thread
-        if phase in ("data", "step") and background.any():
-            # Other threads prefetch batches, and write the checkpoints that training does not wait for.
-            writes, background = nothing(), background.copy()
-            writes[_WRITES], background[_WRITES] = background[_WRITES], 0
-            is_checkpoint = self._entries["checkpoint"] and writes[_WRITES[0]] >= _ASYNC_CHECKPOINT_BYTES
-            self._counts["checkpoint" if is_checkpoint else phase] += writes
-            self._counts["data"] += background
-        else:
-            own += background
-        self._counts[phase] += own
+    def _count_thread(self, thread: list[int], now: float) -> None:
+        phase, before, self._thread = self._phase, self._thread, thread
+        if thread != before:
+            self._counts[phase] += np.subtract(thread, before)
         self._waited[phase] += now - self._since
-        self._timeline.add(phase, self._epoch + self._since, now - self._since, own[0], own[1])
+        read, written = thread[0] - before[0], thread[1] - before[1]
+        self._timeline.add(phase, self._epoch + self._since, now - self._since, read, written)
+
+    def _count_others(self, others: Counts) -> None:
+        """Other threads, and children that have ended."""
+        phase, background = self._phase, self._workers.update(self._phase, others - self._others)
+        self._others = others
+        if phase in _ROUTINE:
+            # They prefetch batches, and write the checkpoints that training does not wait for.
+            writes = background * _WRITES
+            is_checkpoint = self._entries["checkpoint"] and writes[1] >= _ASYNC_CHECKPOINT_BYTES
+            self._counts["checkpoint" if is_checkpoint else "step"] += writes
+            self._counts["data"] += background - writes
+        else:
+            self._counts[phase] += background
 
     def _find_mappings(self) -> None:
         for pid in (os.getpid(), *self._workers.pids):

@@ -40,6 +40,9 @@ class Workers:
     def pids(self) -> list[int]:
         return list(self._known)
 
+    def need_a_look(self) -> bool:
+        return _alive() != self._known.keys() or (self.has_strangers and bool(self._known) and self._is_poll_due())
+
     def ignore_the_past(self) -> None:
         self.update("data", nothing())
         self.poll()
@@ -47,9 +50,7 @@ class Workers:
 
     def update(self, phase: str, background: Counts) -> Counts:
         """``phase`` has just ended. Takes the counts of workers that ended with it out of ``background``."""
-        # Not active_children() or exitcode, which wait for those that have ended, after the counters were read.
-        processes: Any = vars(multiprocessing.process)["_children"]
-        alive = {one.pid for one in list(processes) if getattr(one._popen, "returncode", 0) is None}
+        alive = _alive()
         for pid in alive - self._known.keys():
             with suppress(psutil.Error):
                 is_child = psutil.Process(pid).ppid() == psutil.Process().pid
@@ -73,3 +74,9 @@ class Workers:
             if (now := worker_counts(pid)) is not None:
                 self.counts[worker.phase] += now - worker.credited
                 worker.credited = now
+
+
+def _alive() -> set[int]:
+    # Not active_children() or exitcode, which wait for those that have ended, after the counters were read.
+    processes: Any = vars(multiprocessing.process)["_children"]
+    return {one.pid for one in list(processes) if getattr(one._popen, "returncode", 0) is None}

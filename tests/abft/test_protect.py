@@ -175,10 +175,11 @@ def test_gradients_keep_their_bits_under_any_scheme():
 def test_auto_chooses_for_each_shape_by_intensity():
     model = nn.Linear(256, 256).requires_grad_(False)
     handle = abft.protect(model)
-    for rows in (1, 6, 12, 100):
+    for rows in (1, 2, 6, 100):
         model(torch.randn(rows, 256))
-    # The ridge is at 4, and the intensity about half the rows.
-    assert handle._layers[0].schemes == {1: "fused", 6: "fused", 12: "global", 100: "global"}
+    # The ridge is at 4, and the intensity about half the rows. Only the close call is timed.
+    assert [handle._layers[0].schemes[rows] for rows in (1, 2, 100)] == ["fused", "fused", "global"]
+    assert [shape[0] for shape in handle._shared.timed] == [6]
 
 
 @pytest.mark.parametrize("faster", ["global", "fused"])
