@@ -20,7 +20,6 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from benchmarks.workload import Workload, add_arguments
 from lightning_llmft import DualRecovery, FaultDetector
 from lightning_llmft.abft.roofline import measure_roofline
-from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.probes import Probes
 from lightning_llmft.detection.scoring import DEFAULT_RATE
 from lightning_llmft.engine.engine import Engine
@@ -64,7 +63,14 @@ class Clock(PassThroughProfiler):
             self._charge()
             self._open = ["between"]
 
-    def timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def running(self) -> ExitStack:
+        exits = ExitStack()
+        for part, (owner, *names) in PARTS.items():
+            for name in names:
+                exits.enter_context(mock.patch.object(owner, name, self._timed(part, getattr(owner, name))))
+        return exits
+
+    def _timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def run(*args: Any, **kwargs: Any) -> Any:
             self._charge()
@@ -75,7 +81,7 @@ class Clock(PassThroughProfiler):
                 self._charge()
                 self._open.pop()
                 if method.__name__ == "_note_output" and isinstance(args[2], torch.Tensor):
-                    self.steps[-1]["outputs"] = self.steps[-1]["outputs"] + args[2].nbytes
+                    self.steps[-1]["outputs"] += args[2].nbytes
 
         return run
 
@@ -83,17 +89,14 @@ class Clock(PassThroughProfiler):
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--warm-up", type=int, default=MINIMUM_VALUES, help="steps before the model scores")
+    parser.add_argument("--warm-up", type=int, default=1, help="steps left out; the first holds the self-test")
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args(argv)
     workload, clock, steps = Workload(options), Clock(), options.warm_up + options.steps
     every = DualRecovery().snapshot_every
     # The last of these snapshots reuses buffers, as all but the first two of a run do.
     callbacks = [FaultDetector(verbose=False), DualRecovery(snapshot_every=max(1, (steps - 1) // 3))]
-    with ExitStack() as exits:
-        for part, (owner, *names) in PARTS.items():
-            for name in names:
-                exits.enter_context(mock.patch.object(owner, name, clock.timed(part, getattr(owner, name))))
+    with clock.running():
         trainer, module, data = workload.build(callbacks, steps, profiler=clock)
         trainer.fit(module, data)
 

@@ -15,16 +15,30 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.profilers import PassThroughProfiler
+from zclip import ZClip
 
 from benchmarks.workload import Workload, add_arguments
 from lightning_llmft import DualRecovery, FaultDetector, MatmulChecker
+
+
+class ZClipping(Callback):
+    def __init__(self) -> None:
+        self._zclip = ZClip(max_grad_norm=None, warmup_steps=1)
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: torch.nn.Module, _: object) -> None:
+        self._zclip.step(module)
+
 
 VARIANTS: dict[str, Callable[[], list[Callback]]] = {
     "bare": list,
     "detector": lambda: [FaultDetector(verbose=False)],
     "closed loop": lambda: [FaultDetector(verbose=False), DualRecovery()],
     "with MatmulChecker": lambda: [FaultDetector(verbose=False), DualRecovery(), MatmulChecker(verbose=False)],
+    "duplicate execution": lambda: [FaultDetector(verbose=False), DualRecovery(audit_every=1)],
+    "SpikeDetection": lambda: [SpikeDetection(rtol=100)],
+    "ZClip": lambda: [ZClipping()],
 }
 
 
@@ -82,7 +96,8 @@ def measure_time(workload: Workload, block: int, blocks: int, warm_up: int) -> N
         inside = turn.inside[-1] - turn.inside[warm_up - 1]
         print(
             f"{name}: median ratio {median:.3f} (quartiles {low:.3f}–{high:.3f}); all blocks together "
-            f"{sum(seconds) / sum(bare):.3f}; inside the callbacks {inside / sum(bare):.1%} of the bare time"
+            f"{sum(seconds) / sum(bare):.3f}"
+            + (f"; inside the callbacks {inside / sum(bare):.1%} of the bare time" if inside else "")
         )
 
 

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--precision", default="32-true")
+    parser.add_argument("--compile", action="store_true")
 
 
 class Workload:
@@ -65,6 +66,8 @@ class Workload:
         given = self._arguments
         seed_everything(0, verbose=False)
         module = CausalLM(self._model, learning_rate=given.learning_rate, lora_rank=given.lora_rank)
+        if given.compile:
+            module.model.compile()
         data = TextData(
             given.text, tokenizer=self._model, batch_size=given.batch_size, max_length=given.max_length, held_out=0
         )
@@ -91,6 +94,7 @@ class Workload:
         lora = f" with LoRA rank {given.lora_rank}" if given.lora_rank else ""
         return (
             f"{given.model}{lora} on {Path(given.text).name}, {given.batch_size}×{given.max_length} tokens a step, "
-            f"{given.precision}; {cpu if given.accelerator == 'cpu' else torch.cuda.get_device_name()}, "
+            f"{given.precision}{', compiled' * given.compile}; "
+            f"{cpu if given.accelerator == 'cpu' else torch.cuda.get_device_name()}, "
             f"torch {torch.__version__}"
         )

@@ -3,7 +3,7 @@
 from lightning_llmft.abft.findings import Detection, Unread
 from lightning_llmft.abft.protection import Protection
 from lightning_llmft.core.pending import Pending
-from lightning_llmft.core.records import Mismatch
+from lightning_llmft.core.records import MOST_RECORDS, Mismatch
 
 
 class TrainingChecks:
@@ -26,6 +26,7 @@ class TrainingChecks:
 
     def note(self, mismatches: list[Mismatch]) -> None:
         self._protection.detections.extend(Detection(**one._asdict(), repaired=False) for one in mismatches)
+        del self._protection.detections[:-MOST_RECORDS]
 
     def allow(self, mismatches: list[Mismatch]) -> None:
         for name in dict.fromkeys(one.layer for one in mismatches):

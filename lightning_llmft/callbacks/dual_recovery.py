@@ -36,7 +36,7 @@ class DualRecovery(LLMFTCallback):
         strike_log: The file that counts them. By default ``llmft-strikes.jsonl`` in ``trainer.default_root_dir``.
 
     Attributes:
-        incidents: Every incident so far.
+        incidents: The incidents so far, up to the latest 10,000.
         replaying: True while a step is being run again, for code with side effects of its own.
     """
 

@@ -34,7 +34,7 @@ class FaultDetector(LLMFTCallback):
         verbose: Print the set-up, the incidents and the summary.
 
     Attributes:
-        alarms: Every alarm so far.
+        alarms: The alarms so far, up to the latest 10,000.
     """
 
     _SAME_ON_ALL_RANKS = ("false_alarm_rate", "stop_on_alarm", "self_updating")

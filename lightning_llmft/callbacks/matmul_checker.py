@@ -28,7 +28,7 @@ class MatmulChecker(LLMFTCallback):
         verbose: Print what is checked and what is not, and each product that was repaired.
 
     Attributes:
-        detections: Every mismatch so far.
+        detections: The mismatches so far, up to the latest 10,000.
         unchecked: What the first forward pass left unchecked, each with its share of the matrix arithmetic.
     """
 

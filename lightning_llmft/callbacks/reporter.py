@@ -13,7 +13,7 @@ from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.callbacks.summary import summary_table
 from lightning_llmft.core.errors import LLMFTWarning
 from lightning_llmft.core.jsonl import JsonLinesWriter
-from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
+from lightning_llmft.core.records import MOST_RECORDS, Action, Alarm, Incident, Verdict
 from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.features import FEATURE_VERSION, Features
 from lightning_llmft.loops.host import Host
@@ -65,9 +65,11 @@ class Reporter(FeatureReporter):
         self._log = EventLog(host, detector.event_log)
         self._shown_in_a_row: Counter[str] = Counter()
         self._last_shown: dict[str, int] = {}
+        self._has_logger_failed = False
 
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         self._detector.alarms.append(alarm)
+        del self._detector.alarms[:-MOST_RECORDS]
         self.count("alarms")
         self.count("severe_alarms", alarm.severe)
         self._log.write("alarm", **asdict(alarm))
@@ -87,6 +89,7 @@ class Reporter(FeatureReporter):
     def incident(self, incident: Incident) -> None:
         assert self._recovery is not None
         self._recovery.incidents.append(incident)
+        del self._recovery.incidents[:-MOST_RECORDS]
         self.count("incidents")
         self.count(incident.verdict.value)
         self.count("skips", incident.action == Action.SKIP)
@@ -114,8 +117,15 @@ class Reporter(FeatureReporter):
         return {f"llmft/{name}": float(self._detector._counts[name]) for name in names}
 
     def _write_metrics(self) -> None:
-        if self._speaks:
-            self._host.log_metrics(self._metrics())
+        try:
+            if self._speaks:
+                self._host.log_metrics(self._metrics())
+        except Exception as error:  # a bare run would not have called its loggers here
+            if not self._has_logger_failed:
+                self._has_logger_failed = True
+                warnings.warn(
+                    f"A logger raised {error!r} on the llmft metrics. Training goes on.", LLMFTWarning, stacklevel=2
+                )
 
     def finish(self) -> None:
         counts = self._detector._counts

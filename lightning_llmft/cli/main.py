@@ -1,6 +1,7 @@
 """The ``llmft`` command: finds the subcommand, and turns the project's errors into plain messages."""
 
 import argparse
+import errno
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -30,6 +31,8 @@ _COMMANDS = {
     "strikes": _Command("lightning_llmft.cli.strikes", "list the devices that had faults, and the hosts to exclude"),
 }
 
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
 # The modules that each extra in pyproject.toml installs.
 _EXTRAS = {
     "recipes": ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib", "torchdata")
@@ -51,6 +54,11 @@ def main(argv: list[str] | None = None) -> int:
     except LLMFTError as error:
         print(f"llmft: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigurationError) else getattr(error, "exit_code", 1)
+    except OSError as error:
+        if error.errno not in _STORAGE_ERRORS:
+            raise
+        print(f"llmft: {error}. What was saved before is kept.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except SystemExit as stop:  # argparse ends --help and usage errors this way.

@@ -46,7 +46,8 @@ def differ_by_single_bits(before: Tensor, after: Tensor) -> bool:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The strided tensors that hold a tensor's data, with its values last."""
-    tensor = local(tensor).detach()
+    if type(tensor := local(tensor)) is not Tensor or tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.is_quantized:
         return [tensor.int_repr()]
     if tensor.layout == torch.strided:

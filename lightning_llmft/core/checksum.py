@@ -1,14 +1,12 @@
 """64-bit checksums of tensors of any dtype, computed where the tensors live."""
 
-import ctypes
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
-import xxhash
 from torch import Tensor
 
 from lightning_llmft.core.bits import dense_parts, raw_bytes
+from lightning_llmft.core.host_scan import SMALLEST_MEASURED, scan
 from lightning_llmft.core.pending import Pending
 from lightning_llmft.core.shards import local
 
@@ -18,23 +16,37 @@ Checksums = dict[str, int]
 _FOLD_WIDTH = 1021
 # Bounds the scratch memory on the device, in 8-byte words.
 _BATCH_WORDS = 1 << 20
-# One type for all sizes, since ctypes keeps every array type that it has made.
-_ADDRESS_SPACE = ctypes.POINTER(ctypes.c_char * (sys.maxsize >> 8))
 _ODD_CONSTANTS = (-0x61C8864680B583EB, 0x2545F4914F6CDD1D, -0x40A7B892E31B1A47)
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
     """A checksum of each tensor's bits. Sums are comparable between tensors on the same kind of device."""
+    return checksums_and_magnitudes(tensors, ())[0]
+
+
+def checksums_and_magnitudes(
+    tensors: Mapping[str, Tensor], measured: Collection[str]
+) -> tuple[Pending[Checksums], dict[str, Tensor]]:
+    """With the largest magnitudes of those ``measured`` tensors for which that saves a pass over memory."""
     sums: Checksums = {}
+    on_host: list[tuple[str, Tensor, bool]] = []
     on_device: dict[torch.device, list[tuple[str, Tensor]]] = {}
     for name, tensor in tensors.items():
         parts = dense_parts(tensor := local(tensor))
         sums[name] = hash((tensor.numel(), tensor.element_size()))
         if tensor.is_cpu:
-            for part in parts:
-                sums[name] = _hash_on_host(part, sums[name] % 2**64)
+            is_plain = len(parts) == 1 and tensor.is_floating_point() and tensor.element_size() > 1
+            on_host += [
+                (name, part, is_plain and name in measured and part.numel() >= SMALLEST_MEASURED) for part in parts
+            ]
         else:
             on_device.setdefault(tensor.device, []).extend((name, part) for part in parts)
+    magnitudes = {}
+    scans = scan([part for _, part, _ in on_host], [wanted for *_, wanted in on_host])
+    for (name, *_), found in zip(on_host, scans, strict=True):
+        sums[name] = hash((sums[name], found.digest))
+        if found.magnitude is not None:
+            magnitudes[name] = found.magnitude
     owners = [[name for name, _ in entries] for entries in on_device.values()]
 
     def finish(results: list[Tensor]) -> Checksums:
@@ -43,18 +55,8 @@ def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
                 sums[name] = hash((sums[name], value >> 32, value & 0xFFFFFFFF))
         return sums
 
-    return Pending([folded_checksums([part for _, part in entries]) for entries in on_device.values()], finish)
-
-
-def _hash_on_host(tensor: Tensor, seed: int) -> int:
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    if type(tensor) is not Tensor or not tensor.numel() or not tensor.untyped_storage().size():
-        return xxhash.xxh3_64_intdigest(raw_bytes(tensor).numpy().data, seed)
-    # Not through NumPy, after which a storage can never be resized, as FSDP needs.
-    return xxhash.xxh3_64_intdigest(
-        memoryview(ctypes.cast(tensor.data_ptr(), _ADDRESS_SPACE)[0])[: tensor.nbytes], seed
-    )
+    folded = [folded_checksums([part for _, part in entries]) for entries in on_device.values()]
+    return Pending(folded, finish), magnitudes
 
 
 def checksum(tensor: Tensor) -> int:

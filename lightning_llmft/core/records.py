@@ -33,6 +33,8 @@ class Mismatch(NamedTuple):
     excess: float
 
 
+# The callbacks' lists go into every checkpoint. The event log has all the records.
+MOST_RECORDS = 10_000
 # A mismatch that repeats is round-off that was not foreseen, unless its excess is above this.
 BEYOND_ROUND_OFF = 100.0
 

@@ -44,7 +44,28 @@ def slope(weight: Tensor, gradient: Tensor) -> Tensor:
     if gradient.layout != torch.strided:
         sparse = gradient.to_sparse_coo().coalesce()
         gradient, weight = sparse.values(), weight.to_dense()[tuple(sparse.indices())]
-    left, right = (real_values(tensor).reshape(-1) for tensor in (gradient, weight.to(gradient.dtype)))
-    if len(left) <= _LONGEST_DOT:
+    weight = weight if weight.dtype == gradient.dtype else weight.to(gradient.dtype)
+    left, right = real_values(gradient).reshape(-1), real_values(weight).reshape(-1)
+    if left.numel() <= _LONGEST_DOT:
         return torch.dot(left, right)
     return torch.stack(list(map(torch.dot, left.split(_LONGEST_DOT), right.split(_LONGEST_DOT)))).sum()
+
+
+def gradient_measures(
+    dense: Mapping[str, Tensor], pairs: Mapping[str, tuple[Tensor, Tensor]]
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Norms, extremes and slopes. ``pairs`` has the weight and gradient of those in ``dense`` that need all three."""
+    # Half-precision norms would overflow.
+    wide = any(dense[name].dtype == torch.float64 for name in pairs)
+    # A GPU wants few launches. A CPU wants a tensor's readings together, while it is in the cache.
+    on_host = all(tensor.is_cpu for tensor in dense.values())
+    norms: list[Tensor] = []
+    ends: list[Tensor] = []
+    slopes: list[Tensor] = []
+    for names in [[name] for name in dense] if on_host else [list(dense)]:
+        ends += extremes([dense[name] for name in names])
+        if whole := [name for name in names if name in pairs]:
+            tensors = [dense[name] for name in whole]
+            norms += torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32)
+            slopes += [slope(*pairs[name]) for name in whole]
+    return norms, ends, slopes

@@ -20,7 +20,7 @@ from lightning_llmft.core.pending import Pending, scalars
 from lightning_llmft.core.records import Mismatch
 from lightning_llmft.core.shards import local
 from lightning_llmft.core.state import Slot, plain_name, version_of
-from lightning_llmft.detection.measures import extremes, largest, measurable, slope
+from lightning_llmft.detection.measures import extremes, gradient_measures, largest, measurable
 from lightning_llmft.detection.own_gradients import OwnGradients
 
 # A type's lowest value masks a position, as minus infinity does. A flip hardly ever leads exactly there.
@@ -119,12 +119,12 @@ class Reading:
         return scaled and self.loss_is_finite and not self.is_finite
 
 
-def measure_state(slots: Mapping[str, Slot]) -> Callable[[], Sizes]:
-    """Largest magnitudes of the given weights and optimizer tensors. Call the result to read them."""
+def measure_state(slots: Mapping[str, Slot], known: Mapping[str, Tensor]) -> Callable[[], Sizes]:
+    """Largest magnitudes of the given weights and optimizer tensors, if not ``known``. Call the result to read them."""
     groups = {
         statistic: measurable(
             {
-                name: slot.tensor
+                name: known.get(name, slot.tensor)
                 for name, slot in slots.items()
                 if slot.kind == kind and (kind == "parameter" or slot.tensor.dim())  # step counters say nothing
             }
@@ -223,17 +223,13 @@ class Probes:
         dense = measurable(gradients)
         own = self.own.measured if self.own else []
         arrivals = tuple(dict.fromkeys(name for name, _ in own))
+        arrived = set(arrivals)
         # No hook runs inside some compiled code. Such gradients are measured as the reduce left them.
-        rest = dense if not own else {name: dense[name] for name in dense.keys() - arrivals}
-        tensors = list(rest.values())
-        # Half-precision norms would overflow.
-        wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        rest = dense if not own else {name: dense[name] for name in dense if name not in arrived}
         parts = [
             self._losses,
             [] if loss_scale is None else [loss_scale],
-            torch._foreach_norm(tensors, 2, dtype=torch.float64 if wide else torch.float32) if tensors else [],
-            extremes(list(dense.values())),
-            [slope(weights[name], gradients[name]) for name in rest],
+            *gradient_measures(dense, {name: (weights[name], gradients[name]) for name in rest}),
             [value for _, values in own for value in values],
             [value for _, pair in self._outputs for value in pair],
         ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_llmft.core.bits import bit_field, bit_mask, words
-from lightning_llmft.core.checksum import Checksums, checksum, checksums
+from lightning_llmft.core.checksum import Checksums, checksum, checksums, checksums_and_magnitudes
 from lightning_llmft.core.names import matching
 from lightning_llmft.core.pending import Pending
 from lightning_llmft.core.shards import local
@@ -83,7 +83,9 @@ class StateGuard:
             for name, slot in slots.items()
             if slot.kind == "optimizer" or (id(slot.tensor) in held and slot.tensor.requires_grad)
         }
-        self.seal = Seal(self._measure(slots), functools.cache(measure_state(changing)))
+        self.note_versions(slots)
+        sums, magnitudes = checksums_and_magnitudes(self._summed(slots), changing)
+        self.seal = Seal(sums, functools.cache(measure_state(changing, magnitudes)))
         self._expected, self._groups = self.seal.sums, self._group_layout()
         return self.seal
 
@@ -93,7 +95,10 @@ class StateGuard:
 
     def _measure(self, slots: dict[str, Slot]) -> Pending[Checksums]:
         self.note_versions(slots)
-        return checksums({name: slot.tensor for name, slot in slots.items() if self.with_checksums})
+        return checksums(self._summed(slots))
+
+    def _summed(self, slots: dict[str, Slot]) -> dict[str, Tensor]:
+        return {name: slot.tensor for name, slot in slots.items() if self.with_checksums}
 
     def note_versions(self, slots: dict[str, Slot]) -> None:
         """Writes up to now are no longer taken for edits. The next checksums still see them."""

@@ -1,0 +1,79 @@
+"""python -m benchmarks.soak
+
+A long run of a small model with a random fault in about every tenth step, beside its clean twin: once with every step
+audited, and once with the defaults. With --ranks 2 it runs under DDP, and faults strike the reduce too.
+"""
+
+import argparse
+import random
+from collections import Counter
+
+import torch
+
+from benchmarks.scaling import SmallLM, fit, sequences
+from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
+
+SITES = ("activation", "activation_grad", "weight_grad", "matmul", "loss", "weight", "optimizer_state", "update")
+LAYERS, TOKENS = 2, 128
+
+
+def random_faults(count: int, steps: int, sites: list[str], seed: int = 0) -> list[Fault]:
+    """Any bit, in 1, 10 or 100 elements. The first step has no optimizer state to strike."""
+    draw = random.Random(seed)
+    faults = []
+    for step in sorted(draw.sample(range(1, steps), count)):
+        site = draw.choice(sites)
+        more = {
+            "matmul": {"product": draw.choice(("forward", "input_grad", "weight_grad"))},
+            "communication": {"stage": draw.choice(("before_reduce", "after_reduce"))},
+        }.get(site, {})
+        elements = 1 if site == "loss" else draw.choice((1, 1, 10, 100))
+        faults.append(Fault(step=step, site=site, bits="any", count=elements, **more))
+    return faults
+
+
+def bits_of(model: SmallLM) -> list[bytes]:
+    moments = [tensor for state in model.trainer.optimizers[0].state.values() for tensor in state.values()]
+    return [tensor.detach().numpy().tobytes() for tensor in (*model.parameters(), *moments)]
+
+
+@torch.no_grad()
+def held_out_loss(model: SmallLM) -> float:
+    return float(model.eval().training_step(sequences(512, seed=1)))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--ranks", type=int, default=1)
+    options = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    sites = [*SITES, *["communication"] * (options.ranks > 1)]
+    clean = fit([], LAYERS, TOKENS, options.steps, devices=options.ranks)
+    say = print if clean.trainer.is_global_zero else lambda *_, **__: None
+    say(f"clean: held-out loss {held_out_loss(clean):.5f}", flush=True)
+    for label, every in (("audit_every=1", 1), ("defaults", None)):
+        # An audit does not repeat the update.
+        faults = random_faults(options.faults, options.steps, [one for one in sites if not every or one != "update"])
+        injector, recovery = FaultInjector(faults), DualRecovery(audit_every=every)
+        callbacks = [injector, FaultDetector(verbose=False), recovery]
+        try:
+            model = fit(callbacks, LAYERS, TOKENS, options.steps, devices=options.ranks)
+        except UnrecoverableFault as stop:
+            say(f"{label}: stopped. {stop}")
+            continue
+        same = "the same bits" if bits_of(model) == bits_of(clean) else "other bits"
+        verdicts = Counter(f"{one.verdict} ({one.action})" for one in recovery.incidents)
+        say(f"{label}: {same}, held-out loss {held_out_loss(model):.5f}; {dict(verdicts)}")
+        repaired = {one.step for one in recovery.incidents if one.action in ("replay", "rollback")}
+        for site in sorted({fault.site for fault in faults}):
+            steps = [fault.step for fault in faults if fault.site == site]
+            say(
+                f"  {site}: {sum(step in repaired for step in steps)} of {len(steps)} repaired at their step",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
