@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import collectives, false_alarms, overhead, scoring, step_trials
+from benchmarks import collectives, costs, false_alarms, memory, overhead, scaling, scoring, soak, step_trials
 from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
 from benchmarks.io import overhead as profiler_overhead
@@ -49,3 +49,16 @@ def test_checksummed_products(capsys):
 def test_the_io_profilers_overhead(capsys):
     profiler_overhead.main([*TINY, "--steps", "5"])
     assert re.search(r"inside the profiler: \d", capsys.readouterr().out)
+
+
+def test_costs_and_memory(capsys):
+    costs.main([*TINY, "--steps", "2"])
+    memory.main(TINY)
+    scaling.main(["--steps", "2"])
+    assert re.search(r"(?s)closed loop \d.*bare peak \d.*\| 20, 256, 2 \| \d", capsys.readouterr().out)
+
+
+def test_a_short_soak(capsys):
+    soak.main(["--steps", "150", "--faults", "30"])
+    printed = capsys.readouterr().out
+    assert "audit_every=1: the same bits" in printed and "defaults: other bits" in printed

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.abft.workloads import DTYPES, hardware, language_model, parser_for, passages, sharing_weights
 from lightning_llmft import abft
+from lightning_llmft.finetune.pretrained import cache_argument
 
 
 def watch(handle: abft.Protection, counts: Counter, worst: list[float]) -> None:
@@ -47,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
         for model, length, tokens in zip(itertools.cycle(models), itertools.cycle(prompts), texts):
             cache = model(tokens[:, :length], use_cache=True).past_key_values
             for position in range(length, length + steps):
-                model(tokens[:, position : position + 1], past_key_values=cache)
+                model(tokens[:, position : position + 1], **{cache_argument(bare): cache})
             if counts.total() >= wanted:
                 break
         alarms = sum(len(handle.detections) for handle in handles)

@@ -17,6 +17,7 @@ from benchmarks.abft.workloads import hardware, language_model, parser_for, pass
 from lightning_llmft import abft
 from lightning_llmft.abft.roofline import wait_for
 from lightning_llmft.core.products import is_product
+from lightning_llmft.finetune.pretrained import cache_argument
 
 VARIANTS = ("none", "global", "fused", "auto", "global without a compiler", "twice")
 # The top network of a recommendation model, as in MLPerf's DLRM.
@@ -64,8 +65,10 @@ def time_language_model(name: str, options) -> None:
     compare(f"{short}, prefill", models, lambda model: model(prompt, use_cache=True), options)
     cache = models["none"](prompt, use_cache=True).past_key_values
 
+    argument = cache_argument(models["none"])
+
     def decode(model: nn.Module) -> None:
-        model(prompt[:, -1:], past_key_values=cache)
+        model(prompt[:, -1:], **{argument: cache})
         cache.crop(-1)
 
     compare(f"{short}, decode", models, decode, options)

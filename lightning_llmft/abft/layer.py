@@ -14,7 +14,7 @@ from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Check, Detection, PassState, Unread
 from lightning_llmft.abft.product import Product
 from lightning_llmft.abft.roofline import fastest, intensity, measure_roofline
-from lightning_llmft.abft.tables import DTYPES
+from lightning_llmft.abft.tables import DTYPES, input_rounding
 from lightning_llmft.core.checksum import checksums
 from lightning_llmft.core.errors import LLMFTWarning, UnrecoverableFault
 from lightning_llmft.core.products import is_transposed, taps
@@ -34,6 +34,7 @@ class Shared:
 
     Attributes:
         training: Set while an engine will read the results, and run the step again if need be.
+        expects_edits: Set between a Trainer's batches, where callbacks swap weights through ``.data``.
         timed: The quicker scheme for each shape, where they are timed.
     """
 
@@ -44,6 +45,13 @@ class Shared:
     state: PassState = field(default_factory=PassState)
     training: Unread | None = None
     census: Census | None = None
+    expects_edits: bool = False
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """A copy of a protected model has it too, as a partial."""
+    forward = vars(module).get("forward")
+    return forward is None or (isinstance(forward, functools.partial) and forward.func is type(module).forward)
 
 
 class ReplacedForward:
@@ -75,7 +83,7 @@ class CheckedLayer(ReplacedForward):
         self.schemes: dict[int, str] = {}
         self.products = 0
         self.slack = 1.0
-        self._marks: tuple[int, ...] = ()
+        self._marks: tuple[object, ...] = ()
         self._by_dtype: dict[torch.dtype, Product] = {}
         self._sums: Any = None
         self.has_overflowed = self._has_warned = False
@@ -88,7 +96,8 @@ class CheckedLayer(ReplacedForward):
         weight: Any = self.module._parameters.get("weight")
         bias = self.module._parameters.get("bias")
         kind = "cpu" if x.is_cpu else x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        is_autocast = torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
         if type(x) not in _PLAIN or type(weight) not in _PLAIN or dtype not in DTYPES or x.is_nested or x.is_sparse:
             return self._unchecked(x)
         depth = weight.shape[0 if self._is_transposed else 1]
@@ -105,7 +114,7 @@ class CheckedLayer(ReplacedForward):
         if (training := self._shared.training) is not None:
             return self._train(x, weight, bias, dtype, rows, training)
         product = self.product(dtype, weight, bias)
-        is_plain = x.dtype == dtype and not (
+        is_plain = not is_autocast and not (
             torch.is_grad_enabled()
             and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
         )
@@ -132,10 +141,12 @@ class CheckedLayer(ReplacedForward):
 
     def product(self, dtype: torch.dtype, weight: Any, bias: Any) -> Product:
         """Kept until PyTorch knows of a change to the weight or the bias."""
-        marks: tuple[int, ...] = (weight.data_ptr(), version_of(weight))
+        marks: tuple[object, ...] = (weight.data_ptr(), version_of(weight), weight.shape, weight.stride(), weight.dtype)
+        if not weight.is_cpu:
+            marks += (input_rounding(weight.device),)
         if bias is not None:
             marks += (bias.data_ptr(), version_of(bias))
-        if marks != self._marks:
+        if marks != self._marks or (dtype not in self._by_dtype and self._shared.expects_edits):
             self._marks, self._by_dtype, self.schemes = marks, {}, {}
             self._sums = checksums(self._stored())
         elif (known := self._by_dtype.get(dtype)) is not None:
@@ -207,6 +218,9 @@ class CheckedLayer(ReplacedForward):
                 try:
                     self._require_unchanged()
                 except UnrecoverableFault:
+                    if self._shared.expects_edits:
+                        self.forget()
+                        return self(x)
                     record(repaired=False)
                     raise
                 if self._overflows(x, y):
@@ -254,6 +268,9 @@ class CheckedLayer(ReplacedForward):
 
         matrix = self._matrix(weight)
         y, excess = self._run(Product(matrix, bias, dtype), "global", x, rows)
+        if dtype == torch.float16 and isinstance(excess, Tensor):
+            # An overflow, which some models clamp. If a fault made it, the probes see the infinity.
+            excess = excess.masked_fill(y.detach().reshape(rows, -1).isinf().any(1, keepdim=True), 0)
         report("forward", excess)
         if y.requires_grad and not watch_backward(x, matrix, y, report, lambda: taps.get(id(self.module))):
             self._warn(f"The backward products of {self.name} are batched ones here, which are not checked.")

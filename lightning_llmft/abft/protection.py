@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Detection, Unread
-from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared
-from lightning_llmft.abft.rewind import remember
+from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, has_own_forward
+from lightning_llmft.abft.rewind import can_rewind, remember
 from lightning_llmft.abft.tables import DTYPES
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.compiled import compiled_modules
@@ -78,7 +79,7 @@ class Protection:
         self._outer = [
             _OuterPass(module, self)
             for module in model.modules()
-            if "forward" not in vars(module)
+            if has_own_forward(module)
             and type(module).forward is not nn.Module.forward
             and any(inner in call_their_taps for inner in module.modules())
             and not compiled_modules(module)
@@ -115,7 +116,9 @@ class Protection:
         """One call of the outermost module that holds checked layers."""
         if not self._has_census:
             return self._with_census(module, run, arguments)
-        if not self._defers or self._shared.training is not None:
+        # A pass may hold collectives, which one rank must not repeat alone.
+        has_company = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if not self._defers or self._shared.training is not None or has_company or not can_rewind(arguments):
             return run()
         state, unread = self._shared.state, Unread()
         rewind, state.unread = remember(arguments, self._device()), unread
@@ -150,9 +153,17 @@ class Protection:
     def _with_census(self, module: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> Any:
         self._has_census = True
         self._defers = self._defers or any(not layer.module.weight.is_cpu for layer in self._layers)
-        census = self._shared.census = Census(self._model)
         # Being watched takes nn.MultiheadAttention off its fast path, whose bits are the ones to keep.
         apart = any(isinstance(inner, nn.MultiheadAttention) and not inner.training for inner in module.modules())
+        if apart and (any(inner.training for inner in module.modules()) or not can_rewind(arguments)):
+            # A pass apart would leave traces.
+            if self._say and self._rank == 0:
+                cover = (
+                    f"checksums cover {counted(len(self._layers), 'layer')}, with an unknown share of the arithmetic."
+                )
+                self._say(f"{cover} Unchecked: {listed(['attention', *self._skipped], 5)}.")
+            return self._outermost(module, run, arguments)
+        census = self._shared.census = Census(self._model)
         with ExitStack() as exits:
             exits.callback(setattr, self._shared, "census", None)
             if apart:
@@ -203,13 +214,13 @@ def _layers_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
     for path, module in model.named_modules():
         if is_product(module):
             home = type(module).forward.__module__
-            is_plain = home in ("torch.nn.modules.linear", "transformers.pytorch_utils") and "forward" not in vars(
-                module
-            )
+            is_plain = home in ("torch.nn.modules.linear", "transformers.pytorch_utils") and has_own_forward(module)
             # A weight that is computed at each call, or spread over ranks, is not the matrix that is multiplied.
             weight = module._parameters.get("weight")
-            is_held = weight is not None and (
-                not is_distributed(weight) or not module._forward_hooks or hasattr(module, "reshard")
+            is_held = (
+                weight is not None
+                and "bias" in module._parameters
+                and (not is_distributed(weight) or not module._forward_hooks or hasattr(module, "reshard"))
             )
             if is_plain and is_held and module not in hidden:
                 chosen[plain_name(path)] = module

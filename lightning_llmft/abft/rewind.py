@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.errors import UnrecoverableFault
+# Caches that only append, or write each position once. Others roll or overwrite what they hold.
+_REWINDABLE = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "StaticLayer",
+    "DynamicCache",
+    "StaticCache",
+    "EncoderDecoderCache",
+}
+
+
+def can_rewind(arguments: Iterable[Any]) -> bool:
+    return all(type(holder).__name__ in _REWINDABLE for argument in arguments for holder in _holders(argument))
 
 
 def remember(arguments: Iterable[Any], device: torch.device) -> Callable[[], None]:
@@ -17,11 +29,6 @@ def remember(arguments: Iterable[Any], device: torch.device) -> Callable[[], Non
     saved = [{key: _kept(value) for key, value in vars(holder).items()} for holder in holders]
 
     def rewind() -> None:
-        if any("conv_states" in entries or "recurrent_states" in entries for entries in saved):
-            raise UnrecoverableFault(
-                "A product was wrong, and the pass cannot run again, because it has changed a recurrent state in "
-                "place. Start this generation again."
-            )
         torch.set_rng_state(generators[0])
         if backend:
             backend.set_rng_state(generators[1], device)

@@ -15,9 +15,7 @@ from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.reporter import FeatureReporter, Reporter
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import byte_size, counted
-from lightning_llmft.detection.model import shipped_model
 from lightning_llmft.detection.rise import RiseWatch
-from lightning_llmft.detection.scoring import DEFAULT_RATE, Scorer
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.recoverer import Recoverer, RecoveryOptions
@@ -60,7 +58,7 @@ def protect(
     reporter = Reporter(loop, extractor, detector, recovery) if detector else FeatureReporter(loop, extractor)
     guard = StateGuard(loop.state, detector.self_updating if detector else (), with_checksums=bool(detector))
     watch = detector._watch if detector else RiseWatch()
-    scorer = detector._scorer if detector else Scorer(shipped_model(), DEFAULT_RATE)
+    scorer = (detector or extractor)._scorer
     products = TrainingChecks(checker._install(loop.state.model, loop.team.rank, exits)) if checker else None
     monitor = Monitor(loop, reporter, guard, extractor._history, watch, scorer, products)
     if recovery:

@@ -9,6 +9,8 @@ from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.detection.features import FeatureHistory
 from lightning_llmft.detection.history import MINIMUM_VALUES
+from lightning_llmft.detection.model import shipped_model
+from lightning_llmft.detection.scoring import DEFAULT_RATE, Scorer
 
 
 class FeatureExtractor(LLMFTCallback):
@@ -37,6 +39,8 @@ class FeatureExtractor(LLMFTCallback):
     def _reset(self) -> None:
         self.features: dict[str, float] = {}
         self._history = FeatureHistory(self.window)
+        # For the file's `suspect` column, in a run without a detector.
+        self._scorer = Scorer(shipped_model(), DEFAULT_RATE)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Every other callback brings an extractor, so this is the one place where a fit gets its engine.
@@ -45,8 +49,10 @@ class FeatureExtractor(LLMFTCallback):
         protect_fit(trainer, self)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._versioned(history=self._history.state_dict())
+        return self._versioned(history=self._history.state_dict(), scorer=self._scorer.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_version(state_dict)
         self._history.load_state_dict(state_dict["history"])
+        if "scorer" in state_dict:  # release 0.1 did not keep it
+            self._scorer.load_state_dict(state_dict["scorer"])

@@ -64,13 +64,14 @@ class IOProfiler(LLMFTCallback):
             recording.steps += trainer.global_step > before
 
         def tear_down(original: Callable[[], None]) -> None:
-            # After Lightning's own, in which the workers end.
+            # Before Lightning's own, which moves the model off its device.
             try:
-                with phases.phase("data"):
-                    original()
+                if hasattr(saver := trainer.strategy._checkpoint_io, "_executor"):
+                    saver.teardown()  # type: ignore[union-attr]  # waits for the last asynchronous checkpoint
             finally:
                 exits.close()
                 finish(not trainer.interrupted)
+                original()
 
         announce_phases(trainer, exits)
         exits.callback(wrap(epoch_loop, "advance", advance))

@@ -60,6 +60,7 @@ class MatmulChecker(LLMFTCallback):
                 model, self.scheme, False, say if self.verbose else None, self.detections, rank
             )
             self.unchecked = self._protection.unchecked
+            self._expect_edits(True)
             exits.callback(setattr, self, "_protection", None)
             exits.callback(self._protection.remove)
         return self._protection
@@ -70,7 +71,19 @@ class MatmulChecker(LLMFTCallback):
             self._install(pl_module, trainer.global_rank, exits)
         self.refresh()  # a callback may have swapped in averaged weights
 
+    def _begin_batch(self, *_: Any, **__: Any) -> None:
+        self._expect_edits(False)
+
+    def _end_batch(self, *_: Any, **__: Any) -> None:
+        self._expect_edits(True)
+
+    def _expect_edits(self, expected: bool) -> None:
+        if self._protection:
+            self._protection._shared.expects_edits = expected
+
     on_validation_start = on_test_start = on_predict_start = _begin
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
 
     def state_dict(self) -> dict[str, Any]:
         return self._versioned(detections=[asdict(one) for one in self.detections])

@@ -1,6 +1,5 @@
 """From a YAML file, or a mapping made in Python, to plain values."""
 
-import codecs
 import math
 import re
 from collections.abc import Hashable, Mapping
@@ -12,9 +11,8 @@ from typing import Any
 import yaml
 
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.yaml_files import DEEPEST, MOST_VALUES, read_yaml_text, yaml_errors
 
-# Aliases can blow a short file up to any size.
-_MOST_VALUES, _DEEPEST = 100_000, 32
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -43,32 +41,17 @@ _Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
 
 
 def read_plan_file(path: Path) -> Any:
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    text = read_yaml_text(path, "plan")
+    with yaml_errors(path, "plan"):
         return yaml.load(text, _Loader)
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read the plan {path}: {error.strerror}.") from None
-    except (UnicodeError, yaml.reader.ReaderError):
-        raise ConfigurationError(f"The plan {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = ""
-        if "alias" in f"{error.context} {error.problem}":
-            hint = ' Put a pattern that starts with * in quotes, as in "*.mlp".'
-        elif "\\t" in str(error.problem):
-            hint = " Indent with spaces, not tabs."
-        raise ConfigurationError(f"The plan {path}{line}: {error.problem}.{hint}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigurationError(f"The plan {path} cannot be read: {error}.") from None
 
 
 def plain_values(plan: Any) -> Any:
     """Classes and functions become their import paths, because workers are processes of their own."""
-    budget = iter(range(_MOST_VALUES))
+    budget = iter(range(MOST_VALUES))
 
     def convert(value: Any, place: str, depth: int) -> Any:
-        if next(budget, None) is None or depth > _DEEPEST:
+        if next(budget, None) is None or depth > DEEPEST:
             raise ConfigurationError("The plan is too large or too deeply nested. Does an alias refer to itself?")
         if value is None or isinstance(value, bool | str):
             return value

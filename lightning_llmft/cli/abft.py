@@ -41,7 +41,7 @@ def _profile(arguments: argparse.Namespace) -> None:
 
     from lightning_llmft.abft.roofline import measure_roofline
     from lightning_llmft.abft.survey import survey
-    from lightning_llmft.finetune.pretrained import load_model
+    from lightning_llmft.finetune.pretrained import cache_argument, load_model
     from lightning_llmft.reports.roofline import Point, draw_roofline
 
     try:
@@ -64,7 +64,7 @@ def _profile(arguments: argparse.Namespace) -> None:
 
     phases: dict[str, Any] = {
         "prefill": prefill,
-        "decode": lambda: model(prompt[:, -1:], past_key_values=state["cache"]),
+        "decode": lambda: model(prompt[:, -1:], **{cache_argument(model): state["cache"]}),
     }
     profiles, unchecked = survey(model, phases, tune=arguments.tune)
     roofline, title = (

@@ -24,6 +24,7 @@ from lightning_llmft.cli.quiet import without_noise
 from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
+from lightning_llmft.core.yaml_files import read_yaml_text
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.io.paths import FOLDER_VARIABLE
 from lightning_llmft.loops.lightning_restarts import ChosenStart
@@ -150,6 +151,14 @@ def _start(run: Path, named: str | None, resume: bool) -> Path | None:
 
 
 class _Parser(LightningArgumentParser):
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if (file := Path(path).expanduser()).is_file():  # a pipe can be read only once
+            text = read_yaml_text(file, "config")
+            if not file.read_bytes().isascii():  # jsonargparse would read it in the locale's encoding
+                with contextlib.chdir(file.parent):
+                    return self.parse_string(text, str(file.name), *args, **kwargs)
+        return super().parse_path(path, *args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Gives the nearest option in place of the usage text, which runs to a page."""
         hint = "See `llmft fit --help`."

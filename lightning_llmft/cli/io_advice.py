@@ -60,7 +60,12 @@ def advise(arguments: argparse.Namespace) -> None:
     if not (faults or crashes):
         raise ConfigurationError(" ".join(notes))
     if crashes and arguments.restart_seconds is None:
-        notes.append("A restart is taken to last as long as `setup` did. Add the queue with --restart-seconds.")
+        lasts = "last as long as `setup` did" if profiles else "cost nothing"
+        notes.append(f"A restart is taken to {lasts}. Give its time, with the queue, as --restart-seconds.")
+    if not all(
+        profile.get("complete") or len(profile.get("ranks", ())) == profile.get("world_size") for profile in profiles
+    ):
+        notes.append("A profile lacks some of its ranks, so the job may have more nodes. Name the whole folder.")
     print("Costs: " + ", ".join(f"{name} {seconds:.3g} s" for name, seconds in costs.items() if seconds) + ".\n")
     nodes = max((profile["nodes"] for profile in profiles), default=1) or 1
     rows = [["nodes", "between faults", "between crashes", "snapshot every", "checkpoint every", "useful time"]]

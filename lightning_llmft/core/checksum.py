@@ -94,7 +94,7 @@ def _margins(data: Tensor) -> list[Tensor]:
 
 def _hash_each(batch: list[list[Tensor]]) -> Tensor:
     flat = torch.cat([piece for pieces in batch for piece in pieces])
-    lengths = torch.tensor([sum(piece.numel() for piece in pieces) for pieces in batch])
+    lengths = torch.tensor([sum(piece.numel() for piece in pieces) for pieces in batch], device="cpu")
     lengths = (lengths.pin_memory() if flat.is_cuda else lengths).to(flat.device, non_blocking=flat.is_cuda)
     ends = lengths.cumsum(0)
     positions = torch.arange(flat.numel(), device=flat.device)

@@ -8,11 +8,11 @@ equations are the directions in which recent steps did not vary.
 
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lightning_llmft.detection.history import MINIMUM_VALUES, Deviation, Window, robust_level
+from lightning_llmft.detection.history import MINIMUM_VALUES, Deviation, Fitted, robust_level
 from lightning_llmft.detection.probes import Series
 
 WHOLE_MODEL = "the whole model"
@@ -77,18 +77,14 @@ class _Laws(NamedTuple):
     record: np.ndarray
 
 
-class Balance:
+class Balance(Fitted[_Laws]):
     """How far a step's slopes lie from those of the last ``window`` accepted steps, by Mahalanobis distance."""
-
-    def __init__(self, window: int) -> None:
-        self._window = Window(window)
-        self._laws: _Laws | None = None
 
     def compare(self, slopes: Series) -> tuple[Series, Deviation]:
         columns = self._window.columns_of(slopes.names)
-        if self._laws is None or self._laws.groups is not _groups(self._window.names):
-            self._laws = self._fit()
-        laws, now = self._laws, np.zeros((1, len(self._window.names)))
+        if self._fit is None or self._fit.groups is not _groups(self._window.names):
+            self._fit = self._find_laws()
+        laws, now = self._fit, np.zeros((1, len(self._window.names)))
         now[0, columns] = _usable(slopes.values)
         squares = _squared_distances(laws.groups.rows(now), laws.inverse)[:, 0]
         level = _logarithm(squares)
@@ -96,7 +92,7 @@ class Balance:
         deviation = Deviation(over_median / laws.spread, over_median, level - laws.record)
         return Series(laws.groups.names, np.sqrt(squares)), deviation
 
-    def _fit(self) -> _Laws:
+    def _find_laws(self) -> _Laws:
         groups, past = _groups(self._window.names), np.nan_to_num(self._window.filled())
         if len(past) < MINIMUM_VALUES:
             unknown, width = np.full(len(groups.names), np.nan), groups.roles.max()
@@ -110,19 +106,7 @@ class Balance:
         return _Laws(groups, inverse, *robust_level(levels))
 
     def add(self, step: int, slopes: Series) -> None:
-        self._window.add(step, slopes.names, _usable(slopes.values))
-        self._laws = None
-
-    def forget_since(self, step: int) -> None:
-        self._window.forget_since(step)
-        self._laws = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._window.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._window.load_state_dict(state)
-        self._laws = None
+        self._add(step, slopes.names, _usable(slopes.values))
 
 
 def _usable(slopes: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The recent past of each statistic, and how a new value compares with it."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ MINIMUM_VALUES = 12
 # In powers of ten. Without a floor, a statistic that hardly moves turns any ripple into a huge z-score.
 _SPREAD_FLOOR = 0.03
 _MAD_TO_SIGMA = 1.4826
+T = TypeVar("T")
 
 
 class Deviation(NamedTuple):
@@ -93,36 +94,42 @@ class Window:
         self.table[: len(rows)], self._steps[: len(rows)] = state["table"].cpu().numpy()[rows], steps[rows]
 
 
-class History:
-    """Compares one statistic of many tensors with its last ``window`` accepted values."""
+class Fitted(Generic[T]):
+    """A window, and something fitted to it. That is kept, since replays compare many passes with the same past."""
 
     def __init__(self, window: int) -> None:
         self._window = Window(window)
-        # Replays and step trials compare many passes with the same past.
-        self._usual: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._fit: T | None = None
 
-    def __len__(self) -> int:
-        return len(self._window)
-
-    def compare(self, series: Series) -> Deviation:
-        columns = self._window.columns_of(series.names)
-        if self._usual is None or len(self._usual[0]) != len(self._window.names):
-            self._usual = robust_level(self._window.table)
-        median, spread, record = (values[columns] for values in self._usual)
-        now = _logarithm(series.values)
-        return Deviation((now - median) / spread, now - median, now - record)
-
-    def add(self, step: int, series: Series) -> None:
-        self._window.add(step, series.names, _logarithm(series.values))
-        self._usual = None
+    def _add(self, step: int, names: tuple[str, ...], values: np.ndarray) -> None:
+        self._window.add(step, names, values)
+        self._fit = None
 
     def forget_since(self, step: int) -> None:
         self._window.forget_since(step)
-        self._usual = None
+        self._fit = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._window.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window.load_state_dict(state)
-        self._usual = None
+        self._fit = None
+
+
+class History(Fitted[tuple[np.ndarray, np.ndarray, np.ndarray]]):
+    """Compares one statistic of many tensors with its last ``window`` accepted values."""
+
+    def __len__(self) -> int:
+        return len(self._window)
+
+    def compare(self, series: Series) -> Deviation:
+        columns = self._window.columns_of(series.names)
+        if self._fit is None or len(self._fit[0]) != len(self._window.names):
+            self._fit = robust_level(self._window.table)
+        median, spread, record = (values[columns] for values in self._fit)
+        now = _logarithm(series.values)
+        return Deviation((now - median) / spread, now - median, now - record)
+
+    def add(self, step: int, series: Series) -> None:
+        self._add(step, series.names, _logarithm(series.values))

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from torchmetrics import Metric
 
 from lightning_llmft.core.checksum import Checksums
 from lightning_llmft.core.compiled import compiled_modules
+from lightning_llmft.core.garbage import without_collections
 from lightning_llmft.core.outputs import main_output
 from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.core.pending import Pending, scalars
@@ -149,7 +151,8 @@ class Probes:
         self.own = OwnGradients(parallelism) if parallelism.reduces_gradients else None
         self.products = products
         self._helpers = [helper for helper in (self.own, products) if helper]
-        self._handles: list[RemovableHandle] = []
+        self._key = RemovableHandle(OrderedDict()).id
+        self._attached: list[tuple[dict[int, Any], Callable[..., None]]] = []
         self._outputs: list[tuple[str, Sequence[Tensor]]] = []
         self._latest: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
         self._losses: list[Tensor] = []
@@ -172,6 +175,7 @@ class Probes:
             if type(module).forward is not nn.Module.forward and not isinstance(module, Metric)
         ]
         self.layers = [(name, module) for name, module in layers if name and module not in hidden]
+        self._probes = [(module._forward_hooks, self._probe_of(name, module)) for name, module in self.layers]
         self.unprobed = sum(module in hidden for _, module in layers)
 
     def clear(self) -> None:
@@ -179,24 +183,26 @@ class Probes:
         for helper in self._helpers:
             helper.clear()
 
+    def _probe_of(self, name: str, layer: nn.Module) -> Callable[..., None]:
+        def probe(module: nn.Module, _: Any, output: Any) -> None:
+            # A copy that was made during the pass has the hook too.
+            if not torch.compiler.is_compiling() and module is layer:
+                self._note_output(name, output)
+
+        return probe
+
     def attach(self) -> None:
-        def probe_of(name: str, layer: nn.Module) -> Callable[..., None]:
-            def probe(module: nn.Module, _: Any, output: Any) -> None:
-                # A copy that was made during the pass has the hook too.
-                if not torch.compiler.is_compiling() and module is layer:
-                    self._note_output(name, output)
-
-            return probe
-
-        if not self._handles:
-            self._handles = [module.register_forward_hook(probe_of(name, module)) for name, module in self.layers]
+        # Straight into the tables, since a handle for each layer and pass costs more than a small layer's probe.
+        self._attached = self._attached or self._probes
+        for hooks, probe in self._attached:
+            hooks[self._key] = probe
         for helper in self._helpers:
             helper.attach()
 
     def detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles = []
+        for hooks, _ in self._attached:
+            hooks.pop(self._key, None)
+        self._attached = []
         for helper in self._helpers:
             helper.detach()
 
@@ -217,6 +223,7 @@ class Probes:
         if loss is not None:
             self._losses.append(local(loss).detach().sum())
 
+    @without_collections()
     def read(self, weights: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
         """The step's one host sync."""
         gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_llmft.core.bits import bit_field, bit_mask, words
 from lightning_llmft.core.checksum import Checksums, checksum, checksums, checksums_and_magnitudes
+from lightning_llmft.core.garbage import without_collections
 from lightning_llmft.core.names import matching
 from lightning_llmft.core.pending import Pending
 from lightning_llmft.core.shards import local
@@ -75,6 +76,7 @@ class StateGuard:
         self._groups: list[object] = []
         self._expected: Pending[Checksums]
 
+    @without_collections()
     def reseal(self) -> Seal:
         slots = self.state.slots()
         held = {id(weight) for group in self.state.parameter_groups() for weight in group["params"]}
@@ -108,6 +110,7 @@ class StateGuard:
     def sums(self) -> Checksums:
         return self._expected.result()
 
+    @without_collections()
     def start_check(self) -> Callable[[], list[str]]:
         """Starts checksums. The result names what a step changed; each change is reported once."""
         before, self._expected = self._expected, self._measure(self.state.slots())
@@ -120,6 +123,7 @@ class StateGuard:
             version_of(slot.tensor) != version or not _still_holds(slot) for slot, version in self._marks
         )
 
+    @without_collections()
     def check_gap(self) -> tuple[list[str], list[str]]:
         """What changed while user code ran: the user's edits, and the few changes that cannot be edits."""
         slots, before = self.state.slots(), self._expected

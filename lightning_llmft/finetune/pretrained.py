@@ -1,8 +1,10 @@
 """Loads models and tokenizers by name or folder, without running or unpickling anything in them."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -52,3 +54,8 @@ def _loading(what: str, name: str) -> Iterator[str]:
         yield str(folder) if folder.is_dir() else name
     except Exception as error:  # The hub, safetensors and tokenizers share no narrower base class.
         raise ConfigurationError(f"Cannot load the {what} {name!r}: {first_line(error)}. {_CHOICES}") from error
+
+
+def cache_argument(model: Any) -> str:
+    """Later releases of transformers have renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -112,7 +112,7 @@ def _reasons(runs: list[Run], phase: str, name: str, medians: dict[str, float]) 
 
 _DFTRACER = {
     "metadata_share": "DFTracer misses stat calls under glibc 2.33 and later",
-    "bytes_read": "DFTracer misses C++ streams, the loader of libraries and duplicated descriptors",
-    "bytes_written": "DFTracer misses C++ streams, inherited output and duplicated descriptors",
+    "bytes_read": "DFTracer misses what the C library reads by itself, and duplicated descriptors",
+    "bytes_written": "DFTracer misses inherited output and duplicated descriptors",
     "mapped_bytes": "DFTracer misses what the C library maps by itself",
 }

@@ -1,6 +1,8 @@
 """Small versioned JSON files."""
 
+import gzip
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ LARGEST_DOCUMENT = 100_000_000
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_DOCUMENT:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            raw = file.read(LARGEST_DOCUMENT + 1)
+        if len(raw) > LARGEST_DOCUMENT:
             raise ValueError(f"it is larger than {byte_size(LARGEST_DOCUMENT)}")
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        document = json.loads(raw)
+    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         raise ConfigurationError(f"Cannot read {path}: {error}.") from error
     if not isinstance(document, dict) or document.get("format") != kind or type(document.get("version")) is not int:
         raise ConfigurationError(f"{path} is no {kind}.")

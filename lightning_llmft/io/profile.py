@@ -28,6 +28,7 @@ def profile_of(ranks: list[dict[str, Any]], *, started: float, steps: int, size:
         phase: {key: _over_ranks(key, [rank["phases"][phase][key] for rank in ranks]) for key in figures}
         for phase, figures in ranks[0]["phases"].items()
     }
+    phases["step"]["count"] = steps
     mapped = {path: length for rank in ranks for path, length in rank["mapped_files"].items()}
     notes = list(dict.fromkeys(note for rank in ranks for note in rank["notes"]))
     if mapped:
@@ -43,7 +44,7 @@ def profile_of(ranks: list[dict[str, Any]], *, started: float, steps: int, size:
                 "memory-mapped files, libraries among them, or read-ahead."
             )
     if not complete:
-        part = f" It holds rank {ranks[0]['rank']} alone, of {size}." if len(ranks) < size else ""
+        part = f" It holds {len(ranks):,} of {size:,} ranks." if len(ranks) < size else ""
         notes.append(f"The run had not come to a normal end when this was written.{part}")
     return {
         "format": PROFILE_FORMAT,
@@ -80,9 +81,16 @@ def keep_earlier(*paths: Path) -> None:
         path.rename(path.with_suffix(f".{number}.json"))
 
 
-def read_profile(path: Path) -> Run:
-    profile = read_document(path, PROFILE_FORMAT, PROFILE_VERSION)
+def read_profile(paths: list[Path]) -> Run:
+    """Several ``paths`` are what the ranks of one killed run have left."""
+    path, (profile, *others) = paths[0], (read_document(one, PROFILE_FORMAT, PROFILE_VERSION) for one in paths)
     try:
+        if others and not profile["complete"]:
+            ranks = [rank for one in (profile, *others) for rank in one["ranks"]]
+            started = datetime.fromisoformat(profile["started"]).timestamp()
+            profile = profile_of(
+                ranks, started=started, steps=profile["steps"], size=profile["world_size"], complete=False
+            )
         figures = {phase: profile["phases"][phase] for phase in PHASES}
         counters = [one[key] or 0 for one in figures.values() for key in (*_COMPARED, *_STORAGE)]
         times = [one[key] for one in figures.values() for key in _NOT_SUMMED]
@@ -91,6 +99,6 @@ def read_profile(path: Path) -> Run:
             raise ValueError("a figure is negative or not finite")
         phases = {phase: Traffic(**{key: one[key] for key in _COMPARED}) for phase, one in figures.items()}
         return Run("profiler", path, phases=phases, notes=list(map(str, profile["notes"])), profile=profile)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ConfigurationError(f"{path} is a damaged I/O profile: {cause}.") from error

@@ -89,13 +89,15 @@ def _runs_of(files: Sequence[tuple[Path, str | None]]) -> list[Run]:
     for path, kind in dict(files).items():
         is_part = kind == "strace" and path.suffix[1:].isdigit() and int(path.suffix[1:]) > 99
         key = path.parent if kind == "dftracer" else path.with_suffix(".*") if is_part else path
+        if kind == "profiler":
+            key = path.with_name(re.sub(r"^io-rank\d+", "io", path.name))
         groups.setdefault((kind, key), []).append(path)
     return [_read(kind, paths, source) for (kind, source), paths in groups.items()]
 
 
 def _read(kind: str | None, paths: list[Path], source: Path) -> Run:
     if kind == "profiler":
-        return read_profile(paths[0])
+        return read_profile(sorted(paths, key=lambda path: len(path.name)))
     if kind == "strace":
         return strace.read_strace(sorted(paths, key=lambda path: (len(path.name), path.name)))
     return (read_darshan if kind == "darshan" else read_dftracer)(paths, source)

@@ -73,6 +73,8 @@ def read_strace(paths: list[Path]) -> Run:
         )
     if reader.has_forked and len(reader.seen) < 2:
         tally.gaps.append("The job started threads or processes, which were not traced. Run strace with -f.")
+    if len(paths) > 1 and reader.has_threads and tally.has_phases:
+        tally.notes.append("With -ff, what threads did falls outside the phases. Run strace with -f.")
     return tally.run("strace", paths[0])
 
 
@@ -80,7 +82,7 @@ class _Reader:
     def __init__(self) -> None:
         self.tally = Tally()
         self.unnamed = 0
-        self.has_forked = False
+        self.has_forked = self.has_threads = False
         self.seen: set[str] = set()
         self._tasks: dict[str, _Task] = {}
         self._unfinished: dict[str, tuple[str, str]] = {}
@@ -168,7 +170,7 @@ class _Reader:
             if result >= 0 and (handle := self._handle(task, arguments)):
                 task.handles[str(result)] = handle
         elif name in _FORKS and result > 0:
-            self.has_forked = True
+            self.has_forked, self.has_threads = True, self.has_threads or "CLONE_THREAD" in arguments
             self._tasks.setdefault(str(result), _child(task, arguments))
         elif name == "chdir" and result == 0:
             task.folder = self._named(task, arguments)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from lightning_llmft import ConfigurationError, Fault, FaultInjector, LLMFTError, LLMFTWarning, UnrecoverableFault, abft
 from lightning_llmft.abft import cpu, layer
@@ -266,3 +267,27 @@ def test_the_profile_command(capsys, monkeypatch):
     assert (
         main(["abft", "profile", "tiny", "--tokens=512"]) == main(["abft", "profile", "tiny", "--device=abacus"]) == 2
     )
+
+
+@torch.no_grad()
+def test_a_copy_can_be_protected_and_its_weight_narrowed():
+    abft.protect(model := nn.Sequential(nn.Linear(16, 4096)))
+    handle, x = abft.protect(twin := copy.deepcopy(model), "fused"), torch.randn(2, 16)
+    expected = twin(x)[:, :100]
+    twin[0].weight.data, twin[0].bias.data = twin[0].weight.data[:100], twin[0].bias.data[:100]
+    torch.testing.assert_close(twin(x), expected)
+    assert not handle.detections
+
+
+def test_a_pruned_bias_is_not_taken_for_none():
+    model, x = mlp(), torch.randn(2, 16)
+    prune.l1_unstructured(model[0], "bias", 0.5)
+    expected, handle = model(x), abft.protect(model, "global")
+    assert torch.equal(model(x), expected) and not handle.detections and "0" in handle.unchecked
+
+
+def test_running_statistics_beside_frozen_attention_update_once():
+    encoder = nn.TransformerEncoderLayer(16, 2, 32).eval()
+    abft.protect(model := nn.Sequential(encoder, nn.Linear(16, 4), nn.BatchNorm1d(4)))
+    model(torch.randn(5, 16))
+    assert model[2].num_batches_tracked == 1

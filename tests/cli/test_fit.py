@@ -67,7 +67,9 @@ def test_the_saved_config_repeats_the_run():
         ("--config=missing.yaml", "File does not exist"),
         ("--config=misspelt.yaml", "Did you mean `model.learning_rate`?"),
         ("--config=fault.yaml", "did you mean 'activation'?"),
-        ("--config=utf16.yaml", "Save it as UTF-8"),
+        ("--config=cp1252.yaml", "cp1252.yaml is not UTF-8"),
+        ("--config=tabs.yaml", "tabs.yaml, line 2"),
+        ("--config=endless.yaml", "too large or too deeply nested"),
         ("--data.batchsize=2", "Did you mean `data.batch_size`?"),
         ("--model.learning_rate=-1", "`learning_rate` must be"),
         ("--model.model=./missing", "Cannot load the model './missing'"),
@@ -83,7 +85,9 @@ def test_a_mistake_gets_a_plain_message(option, message, capsys):
     Path("misspelt.yaml").write_text("model:\n  lerning_rate: 1e-4\n")
     injector = {"class_path": "lightning_llmft.FaultInjector", "init_args": {"faults": [{"site": "activations"}]}}
     Path("fault.yaml").write_text(yaml.safe_dump({"trainer": {"callbacks+": [injector]}}))
-    Path("utf16.yaml").write_text("out: runs\n", encoding="utf-16")
+    Path("cp1252.yaml").write_text("out: é\n", encoding="cp1252")
+    Path("tabs.yaml").write_text("model:\n\tlearning_rate: 1e-4\n")
+    Path("endless.yaml").write_text("model: &self [*self]\n")
     assert fit(option) == 2
     assert message in capsys.readouterr().err
     assert not list(Path().glob("runs/*/*/model"))
@@ -129,3 +133,11 @@ def test_an_unfinished_run_goes_on_by_itself(monkeypatch, capsys):
     assert "Going on" not in run()  # that one finished
     torch.testing.assert_close(weights(Path("out/version_3")), weights(Path("out/version_4")), rtol=0, atol=0)
     assert "Going on" not in run("--model.learning_rate=1e-3", "--resume=false")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_save_it(encoding):
+    config = Path("my configs é.yaml")
+    config.write_bytes("\r\nout: my runs/é\r\n\r\nmodel:\r\n  learning_rate: 1e-4\r\n".encode(encoding))
+    assert fit(config=config) == 0
+    assert yaml.safe_load(Path("my runs/é/version_0/config.yaml").read_bytes())["model"]["learning_rate"] == 1e-4

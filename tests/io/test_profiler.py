@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.io.job import BATCH, TRUE_BYTES, Model, Samples, trainer_with
 from lightning_llmft import ConfigurationError, DualRecovery, Guard, IOProfiler, LLMFTWarning
-from tests.distributed.strategies import expect
+from lightning_llmft.io.sources import load
+from tests.distributed.strategies import expect, under
 from tests.frameworks.loops import FRAMEWORKS, STEPS
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks, rank, run_on_ranks
 from tests.support import assert_same, fit
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's counters")
@@ -114,11 +115,12 @@ def test_it_changes_no_bit_and_keeps_an_earlier_profile():
     assert all(one["ts"] + one["dur"] <= following["ts"] for one, following in itertools.pairwise(spans))
 
 
-def test_a_failed_run_leaves_its_profile():
-    class Fail(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            1 / (3 - trainer.global_step)
+class Fail(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        1 / (3 - trainer.global_step)
 
+
+def test_a_failed_run_leaves_its_profile():
     with pytest.raises(ZeroDivisionError):
         fit([IOProfiler("io"), Fail()])
     assert (profile()["complete"], profile()["steps"]) == (False, 2)
@@ -161,3 +163,14 @@ def test_a_hand_written_loop():
     assert phases["validation"]["bytes_read"] == pytest.approx(TRUE_BYTES / 4, rel=0.02)
     saved = sum(path.stat().st_size for path in Path("saved").iterdir())
     assert phases["checkpoint"]["bytes_written"] == pytest.approx(saved, rel=0.02)
+
+
+def fail_on_every_rank():
+    with pytest.raises(ZeroDivisionError):
+        fit([IOProfiler("io"), Fail()], **under("ddp"))
+
+
+def test_the_ranks_of_a_failed_job_are_read_as_one_run():
+    run_on_ranks(2, fail_on_every_rank)
+    (run,) = load([Path("io")]).runs
+    assert [one["rank"] for one in run.profile["ranks"]] == [0, 1] and not run.profile["complete"]

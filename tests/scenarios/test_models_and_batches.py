@@ -205,6 +205,22 @@ def test_torch_compile(part, backend, site):
 
 
 @pytest.mark.usefixtures("_fresh_compiler")
+def test_a_compiled_model_gets_no_more_graphs():
+    def graphs(callbacks):
+        torch.compiler.reset()
+        found = []
+
+        def backend(graph, _):
+            found.append(len(graph.graph.nodes))
+            return graph.forward
+
+        fit(callbacks, compiled("blocks", backend), steps=4)
+        return found
+
+    assert graphs([DualRecovery(audit_every=2)]) == graphs([]) != []
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
 def test_an_injection_that_compiled_code_passes_over_raises():
     def make():
         model = compiled("blocks", "eager")()
