@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import shlex
+import signal
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_llmft import DualRecovery, IOProfiler
 from lightning_llmft.callbacks.base import find_callback
@@ -36,6 +37,8 @@ def run(argv: list[str]) -> int:
         cli = _RecipeCLI(argv)
         try:
             cli.fit()
+        except SIGTERMException:  # on its own it would exit with 0, as if the run had finished
+            return 128 + signal.SIGTERM
         except UnrecoverableFault as error:
             if cli.trainer.is_global_zero:
                 raise

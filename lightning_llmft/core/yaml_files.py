@@ -42,6 +42,7 @@ def _require_small(text: str) -> None:
             problem = (
                 f"it is too large or too deeply nested: the limits are {MOST_VALUES:,} values and {DEEPEST} levels"
             )
+            problem += ", and no alias may refer to itself"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
