@@ -85,11 +85,11 @@ def take_turns(workload: Workload, variants: list[list[Callback]], block: int, b
     return turns
 
 
-def measure_time(workload: Workload, block: int, blocks: int, warm_up: int) -> None:
-    turns = take_turns(workload, [make() for make in VARIANTS.values()], block, warm_up + blocks)
+def measure_time(workload: Workload, names: list[str], block: int, blocks: int, warm_up: int) -> None:
+    turns = take_turns(workload, [VARIANTS[name]() for name in names], block, warm_up + blocks)
     bare = turns[0].seconds[warm_up:]
     print(f"bare: {sum(bare) / (block * blocks) * 1000:.1f} ms a step, over {blocks} blocks of {block} steps")
-    for name, turn in list(zip(VARIANTS, turns, strict=True))[1:]:
+    for name, turn in list(zip(names, turns, strict=True))[1:]:
         seconds = turn.seconds[warm_up:]
         ratios = [mine / theirs for mine, theirs in zip(seconds, bare, strict=True)]
         low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
@@ -120,13 +120,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--block", type=int, default=5, help="steps in a block")
     parser.add_argument("--blocks", type=int, default=10, help="with 50 steps in all, one snapshot is counted")
     parser.add_argument("--warm-up", type=int, default=1, help="blocks left out; the first holds the self-test")
+    others = list(VARIANTS)[1:]
+    parser.add_argument("--variants", nargs="+", choices=others, default=others, help="each needs a model's memory")
     arguments = parser.parse_args(argv)
     if arguments.block < 1 or arguments.warm_up < 1 or arguments.blocks < 2:
         parser.error("--block and --warm-up must be at least 1, and --blocks at least 2")
 
     workload = Workload(arguments)
     print(workload.describe())
-    measure_time(workload, arguments.block, arguments.blocks, arguments.warm_up)
+    measure_time(workload, ["bare", *arguments.variants], arguments.block, arguments.blocks, arguments.warm_up)
     if arguments.accelerator != "cpu":
         measure_device_memory(workload)
 
