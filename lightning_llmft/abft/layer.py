@@ -2,12 +2,14 @@
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_llmft.abft.backward import watch_backward
 from lightning_llmft.abft.census import Census
@@ -26,6 +28,7 @@ _MOST_ATTEMPTS = 4
 # Within this factor, a roofline that was measured in half a second cannot decide.
 _NEAR_THE_RIDGE = 3.0
 _PLAIN = (Tensor, nn.Parameter)
+_updates: Counter[str] = Counter()
 
 
 @dataclass
@@ -46,6 +49,12 @@ class Shared:
     training: Unread | None = None
     census: Census | None = None
     expects_edits: bool = False
+
+
+@functools.cache
+def follow_optimizers() -> None:
+    """A fused optimizer writes weights and leaves their versions as they are."""
+    register_optimizer_step_post_hook(lambda *_: _updates.update(["all"]))
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -142,6 +151,8 @@ class CheckedLayer(ReplacedForward):
     def product(self, dtype: torch.dtype, weight: Any, bias: Any) -> Product:
         """Kept until PyTorch knows of a change to the weight or the bias."""
         marks: tuple[object, ...] = (weight.data_ptr(), version_of(weight), weight.shape, weight.stride(), weight.dtype)
+        if weight.requires_grad or (bias is not None and bias.requires_grad):
+            marks += (_updates["all"],)
         if not weight.is_cpu:
             marks += (input_rounding(weight.device),)
         if bias is not None:
@@ -168,7 +179,8 @@ class CheckedLayer(ReplacedForward):
         for key in (key for key in now if now[key] != before[key]):
             raise UnrecoverableFault(
                 f"{f'{self.name}.{key}'.lstrip('.')} has changed in memory, and PyTorch knows of no write to it. Load "
-                "the weights again. If your own code changed it through `.data`, call `refresh()` on the handle then."
+                "the weights again. If your own code changed it, through `.data` or in inference mode, call "
+                "`refresh()` on the handle or the MatmulChecker afterwards."
             )
 
     def _choose(self, product: Product, x: Tensor, rows: int) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Detection, Unread
-from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, has_own_forward
+from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, follow_optimizers, has_own_forward
 from lightning_llmft.abft.rewind import can_rewind, remember
 from lightning_llmft.abft.tables import DTYPES
 from lightning_llmft.core.arguments import Problems
@@ -41,6 +41,7 @@ def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbo
         problems.flag("tune", tune)
         problems.flag("verbose", verbose)
         problems.require(not tune or scheme == "auto", '`tune` applies only to the scheme "auto"')
+    follow_optimizers()
     protection = Protection(model, scheme, tune, say if verbose else None)
     protection.refresh()
     return protection
@@ -88,7 +89,10 @@ class Protection:
         self._defers = any(not layer.module.weight.is_cpu for layer in self._layers)
 
     def refresh(self) -> None:
-        """Takes the weights as they are now for the right ones. Needed only after writes through ``.data``."""
+        """Takes the model as it is now for right: after writes through ``.data``, or after layers were added."""
+        added = _layers_of(self._model)[0] if self._layers else {}
+        self._layers += [CheckedLayer(name, module, self._shared) for name, module in added.items()]
+        call_their_taps.update(added.values())
         self._forget()
         for layer in self._layers:
             weight: Any = layer.module.weight

@@ -53,6 +53,8 @@ class IOProfiler(LLMFTCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
+            if self.verbose and trainer.is_global_zero:
+                say(f"IOProfiler profiles a fit alone, so `trainer.{trainer.state.fn.value}` is not recorded.")  # type: ignore[union-attr]
             return
         find_callback(trainer, IOProfiler)  # refuses a second one
         exits, epoch_loop = ExitStack(), trainer.fit_loop.epoch_loop

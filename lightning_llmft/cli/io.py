@@ -1,6 +1,7 @@
 """``llmft io``: traces a job under several tools, compares them, and advises on snapshots and checkpoints."""
 
 import argparse
+import contextlib
 import json
 import shlex
 import shutil
@@ -18,7 +19,7 @@ from lightning_llmft.core.text import printable
 from lightning_llmft.io import tracing
 from lightning_llmft.io.comparison import Figure, compare
 from lightning_llmft.io.schema import SIZE_NAMES, Run, Traffic
-from lightning_llmft.io.sources import Study, load
+from lightning_llmft.io.sources import Study, kind_of, load
 from lightning_llmft.reports.io_tables import as_text, io_page
 from lightning_llmft.reports.page import render
 
@@ -49,7 +50,8 @@ def run(argv: list[str]) -> int:
         if arguments.action == "trace":
             _trace(arguments)
         elif arguments.action == "report":
-            _report(arguments.paths, arguments.html, arguments.json)
+            with contextlib.suppress(BrokenPipeError):  # as under `| head`
+                _report(arguments.paths, arguments.html, arguments.json)
         else:
             io_advice.advise(arguments)
     return 0
@@ -84,13 +86,15 @@ def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
         raise ConfigurationError(" ".join(["There is no run to report on.", *study.notes]))
     figures = compare(study.runs)
     page = io_page(study, figures)
-    print(as_text(page))
     first = paths[0].expanduser()
     html = html or (first if first.is_dir() else Path()) / _PAGE_NAME
+    for target in filter(None, (html, data)):
+        if target.expanduser().is_file() and kind_of(target.expanduser()):
+            raise ConfigurationError(f"{target} is a profile or a trace. Write the report to another file.")
     _write(html, render(page))
     if data:
         _write(data, json.dumps(_document(study, figures), indent=1) + "\n")
-    print(f"The page is in {html}")
+    print(f"{as_text(page)}\nThe page is in {html}", flush=True)
 
 
 def _write(path: Path, text: str) -> None:

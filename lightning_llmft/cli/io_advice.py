@@ -66,6 +66,12 @@ def advise(arguments: argparse.Namespace) -> None:
         profile.get("complete") or len(profile.get("ranks", ())) == profile.get("world_size") for profile in profiles
     ):
         notes.append("A profile lacks some of its ranks, so the job may have more nodes. Name the whole folder.")
+    if (
+        faults
+        and arguments.snapshot_seconds is None
+        and all(one["phases"]["snapshot"]["count"] < 2 for one in profiles)
+    ):
+        notes.append("Only the first snapshot was measured, which lacks the optimizer's state. Profile a longer run.")
     print("Costs: " + ", ".join(f"{name} {seconds:.3g} s" for name, seconds in costs.items() if seconds) + ".\n")
     nodes = max((profile["nodes"] for profile in profiles), default=1) or 1
     rows = [["nodes", "between faults", "between crashes", "snapshot every", "checkpoint every", "useful time"]]
@@ -112,9 +118,7 @@ def _hours_between_failures(arguments: argparse.Namespace) -> tuple[dict[str, fl
             if hours[kind] is None:
                 hours[kind] = seen.seconds / _HOUR / (count or _RULE_OF_THREE)
                 doubt = f"uncertain by about {1 / math.sqrt(count):.0%}" if count else "only an upper bound (95%)"
-                notes.append(
-                    f"The logs cover {duration(seen.seconds)}, with {count:,} × {noun}, so that rate is {doubt}."
-                )
+                notes.append(f"The logs cover {_span(seen.seconds)}, with {count:,} × {noun}, so that rate is {doubt}.")
         if seen.injected:
             notes.append(f"They include {counted(seen.injected, 'injected flip')}, which count like real ones.")
     return hours, notes

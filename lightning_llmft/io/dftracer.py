@@ -89,7 +89,7 @@ class _Reader:
 
     def read(self, path: Path) -> None:
         processes: dict[int, Process] = {}
-        positions: dict[tuple[int, str], int] = {}
+        positions: dict[tuple[str, str], int] = {}
 
         def count(record: dict[str, Any]) -> None:
             if record["ph"] in _CALL and record.get("cat") in ("POSIX", "STDIO"):
@@ -107,19 +107,21 @@ class _Reader:
         if failures := failures - (not is_last_whole):
             warn_of_gap(gaps, f"{path}: passed over {counted(failures, 'line')} that DFTracer did not write.")
 
-    def _call(self, process: Process, pid: int, record: dict[str, Any], positions: dict[tuple[int, str], int]) -> None:
+    def _call(self, process: Process, pid: int, record: dict[str, Any], positions: dict[tuple[str, str], int]) -> None:
         name, details, seconds = record["name"], record.get("args", {}), float(record["dur"]) * self._tick
         folder = self._folders.get(pid)
         path = posixpath.normpath(posixpath.join(self._names.get(folder, "/(working folder)"), self._name(details)))
+        process.thread = str(record.get("tid", pid))
+        stream = process.thread, path  # descriptors are not recorded
         result = max(int(details["ret"]), 0) if "ret" in details else None
         if phase := marked_phase(path):
             process.phase, self.tally.has_phases = phase, True
         elif match := _TRANSFER.fullmatch(name):
             size = result * int(details.get("size", 1)) if result and match[1] == "f" else result
-            offset = int(details["offset"]) if match[1] == "p" and "offset" in details else positions.get((pid, path))
+            offset = int(details["offset"]) if match[1] == "p" and "offset" in details else positions.get(stream)
             self.tally.transfer(process, path, match[2] == "write", size, offset, seconds)
             if match[1] != "p" and offset is not None:
-                positions[pid, path] = offset + (size or 0)
+                positions[stream] = offset + (size or 0)
         elif _COPY.fullmatch(name):  # only one of its two files is named
             source, target = (_UNNAMED, path) if name.startswith("send") else (path, _UNNAMED)
             self.tally.transfer(process, source, False, result, None, seconds / 2)
@@ -127,17 +129,17 @@ class _Reader:
         elif name in ("mmap", "mmap64"):
             self.tally.mapping(process, path, int(details.get("length", 0)))
         elif name in ("close", "fclose"):
-            positions.pop((pid, path), None)
+            positions.pop(stream, None)
             self.tally.metadata(process, path, seconds, counts=False)
         elif name == "chdir":
             self._names[path], self._folders[pid] = path, path
         elif _METADATA.fullmatch(name):
             if "open" in name and name != "opendir":
-                positions[pid, path] = 0
+                positions[stream] = 0
             elif name.startswith("lseek") and result is not None:
-                positions[pid, path] = result
+                positions[stream] = result
             elif "seek" in name:  # fseek does not return where it went
-                positions.pop((pid, path), None)
+                positions.pop(stream, None)
             self.tally.metadata(process, path, seconds)
 
 

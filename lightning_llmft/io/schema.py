@@ -17,7 +17,7 @@ class Traffic:
     metadata_ops: Calls that move no data: opens, seeks, stats, syncs and the like. Closes are not counted.
     seconds: Inside those calls and the reads and writes, summed over threads.
     sizes: Reads and writes in each of the bins ``SIZE_NAMES``.
-    followers: Reads that follow a read of the same file by the same process, and likewise writes.
+    followers: Reads that follow a read of the same file by the same thread (for Darshan, rank), and likewise writes.
     consecutive: Those of them that begin where the one before ended.
     mapped_bytes: Mapped into memory. No tool sees how much of that was touched.
     """

@@ -41,7 +41,7 @@ def load(paths: list[Path], tools: tuple[str, ...] = ("profiler", *TOOLS)) -> St
         if not path.exists():
             raise ConfigurationError(f"{path} does not exist.")
         found = _files_below(path) if path.is_dir() else [path]
-        kinds = {file: _kind(file) for file in found}
+        kinds = {file: kind_of(file) for file in found}
         if not any(kinds.values()):
             what = "holds" if path.is_dir() else "is"
             raise ConfigurationError(f"{path} {what} no I/O profile, DFTracer trace, Darshan log or strace output.")
@@ -51,6 +51,8 @@ def load(paths: list[Path], tools: tuple[str, ...] = ("profiler", *TOOLS)) -> St
         traced = {manifest.parent for manifest in manifests}
         named += [(file, kind) for file, kind in kinds.items() if kind in tools and traced.isdisjoint(file.parents)]
     study.runs += _runs_of(named)
+    if len(set(map(tuple, study.commands))) > 1:
+        study.notes.append("The commands differ, yet their runs are compared as repeats of one job.")
     return study
 
 
@@ -59,7 +61,7 @@ def _files_below(folder: Path) -> list[Path]:
     return sorted(path for level in levels for path in level if not path.name.startswith(".") and path.is_file())
 
 
-def _kind(path: Path) -> str | None:
+def kind_of(path: Path) -> str | None:
     if re.search(r"\.pfw(\.gz)?$", path.name):  # a process that was killed may leave nothing readable
         return "dftracer"
     try:
@@ -79,6 +81,7 @@ def _kind(path: Path) -> str | None:
         return "profiler"
     if re.search(r'"cat": ?"(dftracer|POSIX|STDIO)"', text):
         return "dftracer"
+    lines = [line for line in lines if not line.startswith("> ")]
     calls = sum(bool(strace.LINE.fullmatch(line) and re.search(r"\) += [-?\d]", line)) for line in lines)
     return "strace" if calls and 3 * calls >= len(lines) else None
 
@@ -120,7 +123,7 @@ def _add_traced(study: Study, path: Path, tools: tuple[str, ...]) -> None:
         if tool == "profiler":
             study.plain_seconds.append(seconds)
         # A profile that was taken under a tracer counts the tracer's own writes.
-        if files := [file for file in _files_below(folder) if _kind(file) == tool]:
+        if files := [file for file in _files_below(folder) if kind_of(file) == tool]:
             for run in (
                 _runs_of([(file, tool) for file in files]) if tool == "profiler" else [_read(tool, files, folder)]
             ):

@@ -11,7 +11,9 @@ from lightning_llmft.io.lines import lines_of
 from lightning_llmft.io.schema import Run
 from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
 
-_PREFIX = r"(?:\[pid +(\d+)\] +|(\d+)(?:<[^>]*>)? +)?(?:\d[\d:]*[:.][\d.]+ +)?"
+_PREFIX = r"(?:\[pid +(\d+)\] +|(\d+)(?:<[^>]*>)? +)?(?:\d[\d:]*[:.][\d.]+ +)?(?:\[ *[0-9a-f?]+\] +)*"
+# The stacks of -k, and the table of -C.
+_ASIDE = re.compile(r"> .*|% time .*|-{6}[ -]*|\d+\.\d+ +\d+\.\d+ +\d+ .*")
 LINE = re.compile(_PREFIX + r"(?:(\w+)\((.*)|<\.\.\. (\w+) resumed> ?(.*)|(\+\+\+|---|strace:) .*)")
 _RESULT = re.compile(r"(.*)\) += (\?|-?\d+|0x[0-9a-f]+)(?:<([^>]*)>+)?(?:[ (][^<]*)?(?:<(?:(\d+\.\d+)|\w+)>)?")
 _DESCRIPTOR = re.compile(r"(-?\d+|AT_FDCWD)(?:<([^>]*)>+(?:\(deleted\))?)?")
@@ -104,6 +106,8 @@ class _Reader:
 
     def _line(self, line: str, default_pid: str) -> None:
         if (match := LINE.fullmatch(line)) is None:
+            if _ASIDE.fullmatch(line):
+                return
             raise ValueError(line)
         bracketed, plain, name, rest, resumed, ending, event = match.groups()
         pid = bracketed or plain or default_pid
@@ -114,6 +118,7 @@ class _Reader:
                 self._forget(pid)
             return
         task = self._tasks.get(pid) or self._newcomer(pid)
+        task.process.thread = pid
         if resumed:
             if (begun := self._unfinished.pop(pid, None)) is None:
                 return

@@ -35,11 +35,13 @@ class _Sums:
 class Process:
     """Attributes:
     phase: Its own latest mark, or else what it was started for.
-    ends: Where its last read, and its last write, of each file ended.
+    ends: Where the last read, and the last write, of each file by each thread ended.
+    thread: The one whose call is being counted.
     """
 
     phase: str = OUTSIDE
-    ends: dict[tuple[str, bool], int] = field(default_factory=dict)
+    ends: dict[tuple[str, str, bool], int] = field(default_factory=dict)
+    thread: str = ""
 
 
 def phase_of_child(phase: str) -> str:
@@ -91,11 +93,11 @@ class Tally:
         sums.moved[writes] += size
         sums.sizes[bisect.bisect_left(SIZE_LIMITS, size)] += 1
         if offset is not None:
-            if (end := process.ends.get((path, writes))) is not None:
+            if (end := process.ends.get(key := (process.thread, path, writes))) is not None:
                 sums.followers += 1
                 sums.consecutive += offset == end
             if end is not None or len(process.ends) < MOST_FILES:
-                process.ends[path, writes] = offset + size
+                process.ends[key] = offset + size
 
     def metadata(self, process: Process, path: str, seconds: float | None, *, counts: bool = True) -> None:
         self._sums(process, path, seconds).metadata_ops += counts

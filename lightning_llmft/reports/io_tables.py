@@ -20,7 +20,8 @@ _MOST_FILES = 30
 _TONES = {ROBUST: "good", AGREES: "good", DIFFERS: "bad", VARIES: "bad", _UNKNOWN: "faint"}
 _VERDICTS = (
     "Medians over runs. A figure is robust if it is stable over several runs of each of several tools: within 2% for "
-    "bytes, 5% for calls, 5 points for shares and 10% for times. With a single run it can only agree."
+    "bytes, 5% for calls, 5 points for shares and 10% for times. With a single run it can only agree. "
+    "Up to 10 kB or 5 calls are no difference."
 )
 
 
@@ -118,7 +119,7 @@ def _overheads(study: Study, by_tool: dict[str, list[Run]]) -> Table:
             overhead, method = f"{statistics.median(shares):+.2%}", "its own time, over the training time"
         elif seconds and plain:
             overhead, method = f"{seconds / plain - 1:+.0%}", "the command's time, over that without a tracer"
-        spread = f" ({min(times):,.1f}–{max(times):,.1f})" if len(times) > 1 else ""
+        spread = f" ({_shown(min(times), 'seconds')} to {_shown(max(times), 'seconds')})" if len(times) > 1 else ""
         rows.append([tool, str(len(runs)), _shown(seconds, "seconds") + spread, overhead, method])
     return Table("Overhead", rows)
 
@@ -129,7 +130,7 @@ def _phases(profile: dict[str, Any]) -> Table:
         one = profile["phases"][phase]
         sizes = [_shown(one[key], "bytes") for key in ("cached_bytes_read", "storage_bytes_read", "bytes_written")]
         rows.append([phase, _shown(one["count"], "calls"), _shown(one["waited_seconds"], "seconds"), *sizes])
-    return Table("Phases, by the profiler", rows, "Of the run with the median training time.")
+    return Table("Phases, in the profiler's run of median length", rows)
 
 
 def _ranks(profile: dict[str, Any]) -> Table:

@@ -291,3 +291,17 @@ def test_running_statistics_beside_frozen_attention_update_once():
     abft.protect(model := nn.Sequential(encoder, nn.Linear(16, 4), nn.BatchNorm1d(4)))
     model(torch.randn(5, 16))
     assert model[2].num_batches_tracked == 1
+
+
+def test_a_fused_optimizers_step_is_no_fault_and_refresh_takes_in_a_new_layer():
+    model, x = mlp().requires_grad_(), torch.randn(2, 16)
+    handle, optimizer = abft.protect(model), torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+    for _ in range(3):
+        model(x).sum().backward()
+        optimizer.step()
+    assert not handle.detections
+    model.append(nn.Linear(model(x).shape[1], 3))
+    handle.refresh()
+    with FaultInjector([Fault(step=0, site="matmul", module=str(len(model) - 1), bits=30)]).inference(model):
+        model(x)
+    assert len(handle.detections) == 1

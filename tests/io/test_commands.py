@@ -106,3 +106,9 @@ def test_a_run_without_an_end_counts_as_a_crash(capsys):
     Path("log.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert main(["io", "advise", "--step-seconds=1", "--checkpoint-seconds=9", "--events", "log.jsonl"]) == 0
     assert re.search(r"this job\) +– +20 hours", capsys.readouterr().out)
+
+
+def test_a_report_does_not_overwrite_a_trace():
+    Path("trace").write_text(line := 'read(3</data/a>, ""..., 9) = 9\n')
+    assert main(["io", "report", "trace", "--json", "trace"]) == 2
+    assert Path("trace").read_text() == line

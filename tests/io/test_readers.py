@@ -64,7 +64,7 @@ def test_a_real_trace(tool):
     assert run.tool == tool and run.whole.seconds > 0
 
 
-@pytest.mark.parametrize("options", ["-f", "-f -tt -yy", "-ff -r -y -s 64", "-f -t -x"])
+@pytest.mark.parametrize("options", ["-f", "-f -tt -yy", "-ff -r -y -s 64", "-f -t -x", "-f -i -n -C"])
 def test_strace_as_people_run_it(options):
     needs("strace")
     Path("out").mkdir()
