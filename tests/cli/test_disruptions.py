@@ -33,18 +33,18 @@ class Disrupt(Callback):
                 os.kill(os.getpid(), getattr(signal, how))
 
 
-def llmft_fit(out, how=None, fails=False):
+def llmft_fit(out, how=None, status=0):
     os.environ.update({"DISRUPTION": how} if how else {})
     options = ["--model.model=tiny", "--data.max_length=16", "--trainer.accelerator=cpu", "--trainer.max_steps=8"]
     options += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1", f"--out={out}"]
-    status = main(["fit", f"--config={RECIPE}", *options, f"--trainer.callbacks+={__name__}.Disrupt"])
-    expect(status != 0, fails)
+    expect(main(["fit", f"--config={RECIPE}", *options, f"--trainer.callbacks+={__name__}.Disrupt"]), status)
 
 
-@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "full disk"])
-def test_a_disrupted_fit_goes_on_to_the_same_model(how):
-    run_on_ranks(1, llmft_fit, out="runs", how=how, fails=True)
-    assert latest_checkpoint("runs").name.endswith("step=4.ckpt") and not list(Path("runs").glob("*/model"))
+# After SIGTERM, Lightning finishes the step and saves what is due.
+@pytest.mark.parametrize(("how", "status", "saved"), [("SIGINT", 1, 4), ("SIGTERM", 143, 6), ("full disk", 1, 4)])
+def test_a_disrupted_fit_goes_on_to_the_same_model(how, status, saved):
+    run_on_ranks(1, llmft_fit, out="runs", how=how, status=status)
+    assert latest_checkpoint("runs").name.endswith(f"step={saved}.ckpt") and not list(Path("runs").glob("*/model"))
     for out in ("runs", "undisturbed"):
         run_on_ranks(1, llmft_fit, out=out)
     resumed, undisturbed = (
