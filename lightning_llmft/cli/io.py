@@ -7,14 +7,14 @@ import shlex
 import shutil
 import sys
 import tempfile
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 
 from lightning_llmft.cli import io_advice
+from lightning_llmft.cli.quiet import plain_warnings
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import printable
 from lightning_llmft.io import tracing
 from lightning_llmft.io.comparison import Figure, compare
@@ -44,9 +44,7 @@ def run(argv: list[str]) -> int:
     report.add_argument("--json", type=Path, help="also write every figure, for each file too")
     io_advice.add_arguments(actions.add_parser("advise", help="how often to take snapshots and checkpoints"))
     arguments = parser.parse_args(argv)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", LLMFTWarning)
-        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    with plain_warnings():
         if arguments.action == "trace":
             _trace(arguments)
         elif arguments.action == "report":

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -42,6 +43,8 @@ _EXTRAS = {
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status: 2 for a wrong argument, config or file, 1 for a stopped run, 75 for bad hardware."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character
     parser = _parser()
     try:
         # Only the first word is parsed here. The rest, --help too, belongs to the subcommand.

@@ -1,9 +1,14 @@
-"""Keeps Lightning's advice about things that the commands do on purpose off the terminal."""
+"""Which warnings the commands show, and how."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.core.text import printable
+
+# Lightning's advice about things that the commands do on purpose.
 _NOISE = (
     "LightningCLI's args parameter",
     "Experiment logs directory .* exists and is not empty",
@@ -19,4 +24,13 @@ def without_noise() -> Iterator[None]:
     with warnings.catch_warnings():
         for message in _NOISE:
             warnings.filterwarnings("ignore", message)
+        yield
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Each as one line, without the place in the source."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", LLMFTWarning)
+        warnings.showwarning = lambda text, *_, **__: print(f"llmft: warning: {printable(str(text))}", file=sys.stderr)
         yield

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from lightning_llmft.cli.quiet import plain_warnings
 from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.core.text import aligned, printable
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, read_strikes
@@ -22,8 +23,9 @@ def run(argv: list[str]) -> int:
         raise ConfigurationError(f"There is no file or folder {path}.")
     logs = sorted(path.rglob(STRIKE_LOG_NAME)) if path.is_dir() else [path]
     by_device = defaultdict(list)
-    for record in (record for log in logs for record in read_strikes(log)):
-        by_device[record["host"], record["device"]].append(record)
+    with plain_warnings():
+        for record in (record for log in logs for record in read_strikes(log)):
+            by_device[record["host"], record["device"]].append(record)
     excluded = {place for place, records in by_device.items() if any(record["exclude"] for record in records)}
     if arguments.exclude:
         hosts = sorted({host for host, _ in excluded})

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,8 +35,16 @@ def test_a_line_that_a_kill_cut_short_loses_no_other_strike(capsys):
     Path("llmft-strikes.jsonl").write_text('{"version": 1, "ho')
     with pytest.warns(LLMFTWarning, match="line 1"):
         fit([FaultInjector([gradient_fault(2)]), DualRecovery()], steps=3)
-        assert main(["strikes", "."]) == 0
-    assert capsys.readouterr().out.splitlines()[-1].split()[1:] == ["cpu", "1", "2", "no"]
+    assert main(["strikes", "."]) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines()[-1].split()[1:] == ["cpu", "1", "2", "no"]
+    assert err.endswith("llmft: warning: llmft-strikes.jsonl: passed over what is no strike, on line 1.\n")
+
+
+def test_a_terminal_without_accents():
+    write(("nœud", False))
+    command = [sys.executable, "-m", "lightning_llmft", "strikes", "."]
+    assert b"n\\u0153ud" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_missing_path(capsys):
