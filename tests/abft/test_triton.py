@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from lightning_llmft.abft.product import Product
 from lightning_llmft.core.bits import bit_field, bit_mask, words
@@ -59,6 +61,8 @@ def in_a_process(call, **variables):
 
 
 def test_in_the_interpreter():
+    if Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
+        pytest.skip("this Triton's interpreter cannot run a loop under NumPy 2.4")
     # NumPy, on which it runs, has no bf16.
     in_a_process("check_kernel('cpu', [torch.float32, torch.float16])", TRITON_INTERPRET="1")
 
