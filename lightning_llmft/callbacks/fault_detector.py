@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
 from lightning_llmft.core.arguments import Problems
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.records import Alarm
 from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.model import load_model, shipped_model
@@ -57,7 +58,7 @@ class FaultDetector(LLMFTCallback):
             problems.list_of("self_updating", self_updating, str, "name patterns")
             problems.path("event_log", event_log)
         self.false_alarm_rate = float(false_alarm_rate)
-        self._model = shipped_model() if model is None else load_model(Path(model).expanduser())
+        self._model = shipped_model() if model is None else load_model(user_path(model))
         self.stop_on_alarm = stop_on_alarm
         self.self_updating = list(self_updating)
         self.event_log = None if event_log is None else Path(event_log)

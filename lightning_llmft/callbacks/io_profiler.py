@@ -1,9 +1,8 @@
 """The callback that measures what a run reads and writes."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -17,8 +16,7 @@ from lightning_llmft.io.recording import Recording
 from lightning_llmft.io.waiting import bound_by_io
 from lightning_llmft.loops.host import local_folder
 from lightning_llmft.loops.lightning_host import team_of
-from lightning_llmft.loops.lightning_phases import announce_phases
-from lightning_llmft.loops.patching import wrap
+from lightning_llmft.loops.lightning_phases import follow_fit
 
 
 class IOProfiler(LLMFTCallback):
@@ -57,27 +55,12 @@ class IOProfiler(LLMFTCallback):
                 say(f"IOProfiler profiles a fit alone, so `trainer.{trainer.state.fn.value}` is not recorded.")  # type: ignore[union-attr]
             return
         find_callback(trainer, IOProfiler)  # refuses a second one
-        exits, epoch_loop = ExitStack(), trainer.fit_loop.epoch_loop
         recording, finish = self._start(team_of(trainer))
 
-        def advance(original: Callable[..., None], *args: Any) -> None:
-            before = trainer.global_step
-            original(*args)
-            recording.steps += trainer.global_step > before
+        def count_step() -> None:
+            recording.steps += 1
 
-        def tear_down(original: Callable[[], None]) -> None:
-            # Before Lightning's own, which moves the model off its device.
-            try:
-                if hasattr(saver := trainer.strategy._checkpoint_io, "_executor"):
-                    saver.teardown()  # type: ignore[union-attr]  # waits for the last asynchronous checkpoint
-            finally:
-                exits.close()
-                finish(not trainer.interrupted)
-                original()
-
-        announce_phases(trainer, exits)
-        exits.callback(wrap(epoch_loop, "advance", advance))
-        exits.callback(wrap(trainer, "_teardown", tear_down))
+        follow_fit(trainer, count_step, finish)
 
     def _start(self, team: Team) -> tuple[Recording, Callable[[bool], None]]:
         """The function ends it. Its argument says whether every rank calls it."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_llmft.campaign.folder import Folder
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
 
 
@@ -47,7 +48,7 @@ class Run:
 
 
 def read_runs(paths: Sequence[str | Path]) -> list[Run]:
-    folders = [Path(path).expanduser().resolve() for path in paths]
+    folders = [user_path(path).resolve() for path in paths]
     if twice := next((folder for folder in folders if folders.count(folder) > 1), None):
         raise ConfigurationError(f"{twice} is given twice.")
     return [run for folder in folders for run in _runs_in(Folder(folder))]

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from lightning_llmft.campaign.imports import check_imports
+from lightning_llmft.campaign.plain_values import plain_values
 from lightning_llmft.campaign.plan import (
     METRIC,
     PLAN_VERSION,
@@ -19,10 +19,10 @@ from lightning_llmft.campaign.plan import (
     Spec,
     values_of,
 )
-from lightning_llmft.campaign.plan_file import plain_values
 from lightning_llmft.core.arguments import Problems, suggestion
 from lightning_llmft.core.bits import BIT_FIELDS
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.faults.fault import CAMPAIGN_SITES, CORRUPTIONS, KINDS, MOST_BITS, REGIONS
 
 _TRAINER_KEYS = (
@@ -253,6 +253,6 @@ def _check_together(plan: Plan, problems: Problems) -> None:
         f"`trainer.max_steps` must be at least {plan.last_step}, the last phase and the steps after it",
     )
     problems.require(
-        plan.checkpoint is None or Path(plan.checkpoint).expanduser().is_file(),
+        plan.checkpoint is None or user_path(plan.checkpoint).is_file(),
         f"`checkpoint`: there is no file {plan.checkpoint}",
     )

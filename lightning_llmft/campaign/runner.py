@@ -16,14 +16,16 @@ from lightning_llmft.campaign.estimate import default_timeout, print_estimate, t
 from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.plan_checks import checked_plan, refusal
-from lightning_llmft.campaign.plan_file import read_plan_file
 from lightning_llmft.campaign.pool import Executor, Pool, Setup
 from lightning_llmft.campaign.schedule import full_job, rows_of, trial_jobs
 from lightning_llmft.campaign.slurm import Slurm
 from lightning_llmft.campaign.summary import plain_console, report
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
+from lightning_llmft.core.terminal import say
 from lightning_llmft.core.text import listed
+from lightning_llmft.core.yaml_files import naming_lines, read_yaml
 from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
 from lightning_llmft.recovery.stores import available_host_memory
 
@@ -49,14 +51,15 @@ def run(
         problems.path("out", out)
         problems.require(out is not None or dry_run, "`out` is missing")
         problems.require(isinstance(plan, str | os.PathLike | Mapping), "`plan` must be a path or a mapping")
-    file = None if isinstance(plan, Mapping) else Path(plan).expanduser()
+    file = None if isinstance(plan, Mapping) else user_path(plan)
     import_from = _own_folders(file)
-    with _importing_from(import_from):
-        checked = checked_plan(read_plan_file(file) if file else plan)
+    written = read_yaml(file, "plan") if file else plan
+    with _importing_from(import_from), naming_lines([file] if file else []):
+        checked = checked_plan(written)
     if dry_run:
         _dry_run(checked, import_from, workers)
         return
-    folder = Folder(Path(out or "").expanduser().absolute())
+    folder = Folder(user_path(out or "").absolute())
     with folder.claimed():
         if folder.manifest_file.exists() and (keys := checked.differences(folder.plan)):
             if folder.has_rows():
@@ -74,7 +77,7 @@ def run(
 
 def rerun(out: str | Path, trial_id: str) -> dict[str, Any]:
     """Runs one trial again on this machine, and returns its row. The stored row stays as it is."""
-    folder = Folder(Path(out).expanduser().absolute())
+    folder = Folder(user_path(out).absolute())
     trials, plan = folder.trials(), folder.plan
     if trial_id not in trials:
         ranges = [f"{kind}-000000 to {kind}-{count - 1:06}" for kind, count in trials.counts.items() if count]
@@ -213,4 +216,4 @@ def _bar(label: str, total: float) -> tqdm:
 
 
 def _say(message: str) -> None:
-    print(f"llmft: {message}.", file=sys.stderr, flush=True)
+    say(f"{message}.")

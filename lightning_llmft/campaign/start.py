@@ -1,6 +1,5 @@
 """The checkpoint from which a campaign's clean run starts."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft.campaign.plain_model import PlainModel
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import listed
 
 
@@ -15,7 +15,7 @@ class Start(Callback):
     """Loads the weights, and the optimizer's and schedulers' state if the file has them. Steps count from 0."""
 
     def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser()
+        self._path = user_path(path)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = self._read()

@@ -13,6 +13,7 @@ from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, O
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.tally import Tally, groups_of
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import counted, listed, printable
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
@@ -32,7 +33,7 @@ def plain_console() -> Console:
 
 def report(out: str | Path) -> Path:
     """Prints what the campaign in ``out`` has found so far. Writes ``out/report.html`` and returns its path."""
-    folder = Folder(Path(out).expanduser())
+    folder = Folder(user_path(out))
     plan, tally = folder.plan, Tally(folder.rows())
     sections = [*_full_sections(folder, tally), *_step_sections(folder, tally)]
     page = Page(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import aligned, listed, printable
 
 if TYPE_CHECKING:  # it imports PyTorch, which --help should not wait for
@@ -54,7 +55,7 @@ def _profile(arguments: argparse.Namespace) -> None:
     dtype, model = getattr(torch, _DTYPES[arguments.precision]), load_model(arguments.model)
     if arguments.tokens >= (context := getattr(model.config, "max_position_embeddings", math.inf)):
         raise ConfigurationError(f"`--tokens` must be below {context}, the most that this model reads.")
-    folder = new_run_folder(arguments.out.expanduser())
+    folder = new_run_folder(user_path(arguments.out))
     torch.nn.Module.to(model, device, dtype).eval()
     shape, state = (arguments.batch_size, arguments.tokens), {}
     prompt = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)

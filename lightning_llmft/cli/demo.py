@@ -19,6 +19,8 @@ from lightning_llmft.cli.quiet import without_noise
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.checksum import Checksums, checksums
 from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+from lightning_llmft.core.paths import user_path
+from lightning_llmft.core.records import Action
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL
 from lightning_llmft.finetune.tiny import TINY_MODELS
@@ -52,7 +54,7 @@ def run(argv: list[str]) -> int:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     transformers_logging.disable_progress_bar()
     with without_noise():
-        _demonstrate(arguments.model, Path(arguments.out).expanduser())
+        _demonstrate(arguments.model, user_path(arguments.out))
     return 0
 
 
@@ -78,7 +80,8 @@ def _demonstrate(model: str, out: Path) -> None:
     console.print()
     console.print(_comparison(results, clean))
     for incident in recovery.incidents:
-        console.print(f"Incident at step {incident.step}: {incident.verdict.value} → {incident.action.value}")
+        cleared = " (a false alarm, cleared by a replay)" if incident.action == Action.CONTINUE else ""
+        console.print(f"Incident at step {incident.step}: {incident.verdict.value} → {incident.action.value}{cleared}")
     _plot(folder / "losses.png", model, results)
     console.print(f"Plot: {folder / 'losses.png'}")
     if protected.weights != clean.weights:
@@ -109,12 +112,16 @@ def _fine_tune(model: str, data: TextData, folder: Path, callbacks: list[Callbac
         limit_train_batches=_STEPS,
         num_sanity_val_steps=0,
         log_every_n_steps=1,
+        default_root_dir=folder,
         logger=CSVLogger(folder, name="", version=""),
         callbacks=[*callbacks, TQDMProgressBar()],
         enable_checkpointing=False,
         enable_model_summary=False,
     )
-    trainer.fit(module, data)
+    try:
+        trainer.fit(module, data)
+    except SystemExit as stop:  # Lightning's answer to Ctrl-C and SIGTERM, whose status would read as a result
+        raise KeyboardInterrupt from stop
     with (folder / "metrics.csv").open(newline="") as file:
         losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
     return _Result(losses, float(trainer.callback_metrics["val_loss"]), checksums(module.state_dict()).result())

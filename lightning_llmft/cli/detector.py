@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import counted, listed, printable
 
 if TYPE_CHECKING:  # the campaign package imports PyTorch, which --help should not wait for
@@ -26,7 +27,7 @@ def run(argv: list[str]) -> int:
     evaluate.add_argument("--false-alarm-rate", metavar="RATE", type=float, help="(default: 0.005)")
     arguments = parser.parse_args(argv)
     if arguments.action == "train":
-        _train(arguments.campaigns, arguments.out.expanduser())
+        _train(arguments.campaigns, user_path(arguments.out))
     else:
         _evaluate(arguments.campaigns, arguments.model, arguments.false_alarm_rate)
     return 0
@@ -61,7 +62,7 @@ def _evaluate(campaigns: list[str], path: Path | None, rate: float | None) -> No
 
     with Problems("llmft detector evaluate") as problems:
         problems.positive("--false-alarm-rate", rate, HIGHEST_RATE, optional=True)
-    model = load_model(path.expanduser()) if path else shipped_model()
+    model = load_model(user_path(path)) if path else shipped_model()
     runs, console = read_runs(campaigns), plain_console()
     for table in tables(evaluate(runs, model, rate or DEFAULT_RATE)):
         console.print(table)

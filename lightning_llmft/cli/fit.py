@@ -1,14 +1,12 @@
 """``llmft fit --config recipes/gpt2.yaml``: LightningCLI around CausalLM and TextData."""
 
 import contextlib
-import difflib
 import functools
 import os
-import re
 import shlex
 import signal
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,12 +18,15 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from lightning_llmft import DualRecovery, IOProfiler
 from lightning_llmft.callbacks.base import find_callback
+from lightning_llmft.cli.config_parser import ConfigParser, check_values
 from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning
 from lightning_llmft.cli.quiet import without_noise
-from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished
+from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished, note_run
 from lightning_llmft.cli.run_folder import new_run_folder
+from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
-from lightning_llmft.core.yaml_files import read_yaml_text
+from lightning_llmft.core.paths import user_path
+from lightning_llmft.core.yaml_files import naming_lines
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.io.paths import FOLDER_VARIABLE
 from lightning_llmft.loops.lightning_restarts import ChosenStart
@@ -33,8 +34,11 @@ from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
 
 
 def run(argv: list[str]) -> int:
+    configs: list[Path] = []
+    options = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
     with without_noise():
-        cli = _RecipeCLI(argv)
+        with naming_lines(configs, overridden=options):
+            cli = _RecipeCLI(argv, configs)
         try:
             cli.fit()
         except SIGTERMException:  # on its own it would exit with 0, as if the run had finished
@@ -47,7 +51,7 @@ def run(argv: list[str]) -> int:
 
 
 class _RecipeCLI(LightningCLI):
-    def __init__(self, argv: list[str]) -> None:
+    def __init__(self, argv: list[str], configs: list[Path]) -> None:
         # For `llmft io trace`. Made first, so that its setup includes loading the model.
         self._profiler = IOProfiler(traced) if (traced := os.environ.get(FOLDER_VARIABLE)) else None
         super().__init__(
@@ -55,8 +59,8 @@ class _RecipeCLI(LightningCLI):
             TextData,
             args=argv,
             run=False,
-            parser_class=_Parser,
-            parser_kwargs={"prog": "llmft fit", "description": "Fine-tunes a causal language model."},
+            parser_class=ConfigParser,
+            parser_kwargs={"prog": "llmft fit", "description": "Fine-tunes a causal language model.", "files": configs},
             trainer_defaults={"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 1},
             seed_everything_default=0,
             save_config_callback=None,
@@ -65,7 +69,9 @@ class _RecipeCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--out", default="runs/fit", help="Each run writes to a new folder in this one.")
+        parser.add_argument(
+            "--out", type=str | None, default="runs/fit", help="Each run writes to a new folder in this one."
+        )
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
         parser.add_argument(
             "--resume", type=bool, default=True, help="Go on with an unfinished run in `out` that has the same config."
@@ -78,10 +84,15 @@ class _RecipeCLI(LightningCLI):
         except UnicodeDecodeError as error:
             raise ConfigurationError("The config is not UTF-8 text. Save it as UTF-8.") from error
 
+    def _set_seed(self) -> None:
+        if not isinstance(seed := self.config.seed_everything, bool):
+            with Problems("llmft fit") as problems:
+                problems.integer("seed_everything", seed, 0, maximum=2**32 - 1)
+        super()._set_seed()
+
     def before_instantiate_classes(self) -> None:
         trainer = self.config.trainer
-        if trainer.default_root_dir is not None:
-            raise ConfigurationError("Set `out` in place of `trainer.default_root_dir`.")
+        check_values(self.config)
         fit_to_launcher(trainer)
         if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
             trainer.max_epochs = 1  # Lightning's own default is a thousand.
@@ -100,7 +111,7 @@ class _RecipeCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.datamodule.setup()  # Bad data should not leave a folder behind.
-        out = self.out = Path(str(self.config.out)).expanduser()
+        out = self.out = user_path(str(self.config.out))
         # The other ranks learn the paths that they need from rank 0.
         self.folder = new_run_folder(out) if getattr(rank_zero_only, "rank", 0) == 0 else out
         kwargs["default_root_dir"] = self.folder
@@ -108,7 +119,7 @@ class _RecipeCLI(LightningCLI):
             kwargs["logger"] = CSVLogger(self.folder, name="", version="")
         try:
             return super().instantiate_trainer(**kwargs)
-        except (MisconfigurationException, ValueError) as error:
+        except (MisconfigurationException, ValueError, RuntimeError, ImportError) as error:
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
             raise ConfigurationError(f"trainer: {error}") from error
@@ -123,6 +134,7 @@ class _RecipeCLI(LightningCLI):
                 callback.strike_log = callback.strike_log or self.out / STRIKE_LOG_NAME
         if getattr(rank_zero_only, "rank", 0) == 0:
             self.parser.save(self.config, self.folder / "config.yaml", multifile=False)
+            note_run(self.folder, self.datamodule._digest(), finished=False)
             print(f"This run is written to {self.folder}")
         if self._profiler and not find_callback(trainer, IOProfiler):
             trainer.callbacks.append(self._profiler)  # type: ignore[attr-defined]
@@ -135,10 +147,15 @@ class _RecipeCLI(LightningCLI):
             if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
                 raise ConfigurationError(f"trainer: {str(error).strip()}") from error
             raise
+        except RuntimeError as error:
+            if "only supported on CUDA" in str(error):
+                raise ConfigurationError(f"trainer: {error}") from error
+            raise
         # Under its name only once it is whole, since it marks the run as finished.
         self.model.save_pretrained(self.folder / "model.partial")
         if trainer.is_global_zero:
             (self.folder / "model.partial").rename(self.folder / "model")
+            note_run(self.folder, self.datamodule._digest(), finished=True)
             print(f"Saved the model after step {trainer.global_step} in {self.folder / 'model'}")
             if final.path:
                 print(f"To go on, raise the limit on steps and add: --ckpt_path {shlex.quote(final.path)}")
@@ -151,25 +168,6 @@ def _start(run: Path, named: str | None, resume: bool) -> Path | None:
         print(f"Going on with an unfinished run, from {found}. To start afresh, add: --resume false", flush=True)
         return found
     return None if named is None else Path(named)
-
-
-class _Parser(LightningArgumentParser):
-    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if (file := Path(path).expanduser()).is_file():  # a pipe can be read only once
-            text = read_yaml_text(file, "config")
-            if not file.read_bytes().isascii():  # jsonargparse would read it in the locale's encoding
-                with contextlib.chdir(file.parent):
-                    return self.parse_string(text, str(file.name), *args, **kwargs)
-        return super().parse_path(path, *args, **kwargs)
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Gives the nearest option in place of the usage text, which runs to a page."""
-        hint = "See `llmft fit --help`."
-        if named := re.match(r"Group '(.+?)' does not accept option '(.+?)'|.*?(?:Option '|: --)([\w.]+)", message):
-            options = [action.dest for action in self._actions]
-            if near := difflib.get_close_matches(".".join(filter(None, named.groups())), options, n=1):
-                hint = f"Did you mean `{near[0]}`? {hint}"
-        raise ConfigurationError(f"{message.rstrip()}\n{hint}") from ex
 
 
 class _FinalCheckpoint(Checkpoint):

@@ -5,7 +5,6 @@ import contextlib
 import json
 import shlex
 import shutil
-import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +14,8 @@ from lightning_llmft.cli.quiet import plain_warnings
 from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
+from lightning_llmft.core.terminal import say
 from lightning_llmft.core.text import printable
 from lightning_llmft.io import tracing
 from lightning_llmft.io.comparison import Figure, compare
@@ -56,7 +57,7 @@ def run(argv: list[str]) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"llmft: {printable(message)}", file=sys.stderr, flush=True)
+    say(printable(message))
 
 
 def _trace(arguments: argparse.Namespace) -> None:
@@ -69,7 +70,7 @@ def _trace(arguments: argparse.Namespace) -> None:
             problems.require(not arguments.tools, f"{tool} is not installed: {cure}")
     for tool, cure in missing.items():
         _say(f"{tool} is not installed, and is left out. To use it, {cure}.")
-    folder = new_run_folder(arguments.out.expanduser())
+    folder = new_run_folder(user_path(arguments.out))
     if arguments.warm_up:
         _say("warming up")
         with tempfile.TemporaryDirectory() as scratch:
@@ -84,10 +85,10 @@ def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
         raise ConfigurationError(" ".join(["There is no run to report on.", *study.notes]))
     figures = compare(study.runs)
     page = io_page(study, figures)
-    first = paths[0].expanduser()
+    first = user_path(paths[0])
     html = html or (first if first.is_dir() else Path()) / _PAGE_NAME
     for target in filter(None, (html, data)):
-        if target.expanduser().is_file() and kind_of(target.expanduser()):
+        if user_path(target).is_file() and kind_of(user_path(target)):
             raise ConfigurationError(f"{target} is a profile or a trace. Write the report to another file.")
     _write(html, render(page))
     if data:
@@ -97,8 +98,8 @@ def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
 
 def _write(path: Path, text: str) -> None:
     try:
-        path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-        path.expanduser().write_text(text, encoding="utf-8")
+        user_path(path).parent.mkdir(parents=True, exist_ok=True)
+        user_path(path).write_text(text, encoding="utf-8")
     except OSError as error:
         raise ConfigurationError(
             f"Cannot write {path}: {error.strerror}. Name another with --html or --json."

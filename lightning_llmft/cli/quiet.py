@@ -1,11 +1,11 @@
 """Which warnings the commands show, and how."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.core.terminal import say
 from lightning_llmft.core.text import printable
 
 # Lightning's advice about things that the commands do on purpose.
@@ -32,5 +32,5 @@ def plain_warnings() -> Iterator[None]:
     """Each as one line, without the place in the source."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", LLMFTWarning)
-        warnings.showwarning = lambda text, *_, **__: print(f"llmft: warning: {printable(str(text))}", file=sys.stderr)
+        warnings.showwarning = lambda text, *_, **__: say(f"warning: {printable(str(text))}")
         yield

@@ -1,5 +1,6 @@
 """Finds what a restarted ``llmft fit`` goes on from."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,40 @@ import yaml
 
 from lightning_llmft.cli.run_folder import run_numbers
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.terminal import say
 from lightning_llmft.recovery.checkpoints import find_checkpoints, newest_good
+
+_NOTE, _NOTE_VERSION = "run.json", 1
+
+
+def note_run(run: Path, data: str, *, finished: bool) -> None:
+    """What the config cannot tell: a data file may be rewritten, and the model moved away."""
+    (partial := run / f"{_NOTE}.partial").write_text(
+        json.dumps({"version": _NOTE_VERSION, "data": data, "finished": finished})
+    )
+    partial.replace(run / _NOTE)
+
+
+def _note_of(run: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run / _NOTE).read_bytes()))
+    except (OSError, ValueError, TypeError):  # version 0.1 wrote none
+        return {}
 
 
 def newest_of_unfinished(run: Path) -> Path | None:
-    """The newest good checkpoint of the earlier runs with this one's config, since the last that finished."""
-    wanted = _recipe_of(run)
+    """The newest good checkpoint of the earlier runs with this one's config and data, since the last that finished."""
+    wanted, data = _recipe_of(run), _note_of(run).get("data")
     candidates: list[Path] = []
     for number in reversed(run_numbers(run.parent)):
         folder = run.parent / f"version_{number}"
         if folder != run and _recipe_of(folder) == wanted:
-            if (folder / "model").exists():
+            note = _note_of(folder)
+            if note.get("finished") or (folder / "model").exists():
                 break
+            if note.get("data", data) != data:
+                say(f"{folder} is unfinished, but had other data. To go on from it, give --ckpt_path.")
+                continue
             candidates += find_checkpoints(folder)
     return newest_good(candidates)
 

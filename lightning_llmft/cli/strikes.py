@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightning_llmft.cli.quiet import plain_warnings
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import aligned, printable
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, read_strikes
 
@@ -18,7 +19,7 @@ def run(argv: list[str]) -> int:
         "--exclude", action="store_true", help="print only the hosts with a persistent fault, with commas"
     )
     arguments = parser.parse_args(argv)
-    path = arguments.path.expanduser()
+    path = user_path(arguments.path)
     if not path.exists():
         raise ConfigurationError(f"There is no file or folder {path}.")
     logs = sorted(path.rglob(STRIKE_LOG_NAME)) if path.is_dir() else [path]

@@ -32,7 +32,16 @@ class Scan(NamedTuple):
 
 def scan(tensors: list[Tensor], measured: list[bool]) -> list[Scan]:
     """``tensors`` are strided. Those that are ``measured`` must be real floating-point ones of two bytes or more."""
-    dense = [_in_order(tensor) for tensor in tensors]
+    ready = [index for index, tensor in enumerate(tensors) if _is_in_order(tensor)]
+    scans = dict(zip(ready, _scan([tensors[at] for at in ready], [measured[at] for at in ready]), strict=True))
+    # The others are copied one at a time.
+    return [
+        scans.get(index) or _scan([tensor.resolve_conj().resolve_neg().contiguous()], [measured[index]])[0]
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+def _scan(dense: list[Tensor], measured: list[bool]) -> list[Scan]:
     jobs = [
         (index, data[start : start + _PIECE], tensor.element_size() if measured[index] else 0)
         for index, (tensor, data) in enumerate(zip(dense, map(_memory, dense), strict=True))
@@ -40,10 +49,7 @@ def scan(tensors: list[Tensor], measured: list[bool]) -> list[Scan]:
     ]
     threads = min(torch.get_num_threads(), _MOST_THREADS)
     if threads > 1 and sum(tensor.nbytes for tensor in dense) >= _THREADS_FROM_PIECES * _PIECE:
-        # A pool that outlasted the call would not outlast a fork.
-        with ThreadPoolExecutor(threads) as pool:
-            shares = list(pool.map(_read, (jobs[number::threads] for number in range(threads))))
-        results = [shares[number % threads][number // threads] for number in range(len(jobs))]
+        results = _read_in_threads(jobs, threads)
     else:
         results = _read(jobs)
     digests, peaks = [0] * len(dense), [0] * len(dense)
@@ -56,10 +62,8 @@ def scan(tensors: list[Tensor], measured: list[bool]) -> list[Scan]:
     ]
 
 
-def _in_order(tensor: Tensor) -> Tensor:
-    if type(tensor) is Tensor and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor
-    return tensor.resolve_conj().resolve_neg().contiguous()
+def _is_in_order(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _memory(tensor: Tensor) -> memoryview:
@@ -68,6 +72,16 @@ def _memory(tensor: Tensor) -> memoryview:
         return raw_bytes(tensor).numpy().data
     # Not through NumPy, after which a storage can never be resized, as FSDP needs.
     return _view(address, tensor.nbytes, _READ_ONLY)
+
+
+def _read_in_threads(jobs: list[tuple[int, memoryview, int]], threads: int) -> list[tuple[int, int, int]]:
+    try:
+        # A pool that outlasted the call would not outlast a fork.
+        with ThreadPoolExecutor(threads) as pool:
+            shares = list(pool.map(_read, (jobs[number::threads] for number in range(threads))))
+    except RuntimeError:  # no thread can start once the main one has returned, or at a limit on processes
+        return _read(jobs)
+    return [shares[number % threads][number // threads] for number in range(len(jobs))]
 
 
 def _read(jobs: list[tuple[int, memoryview, int]]) -> list[tuple[int, int, int]]:

@@ -1,5 +1,6 @@
 """Magnitudes of the loss, gradients, layer outputs and state, measured without waiting for the device."""
 
+import functools
 import math
 import weakref
 from collections import OrderedDict
@@ -142,8 +143,8 @@ def measure_state(slots: Mapping[str, Slot], known: Mapping[str, Tensor]) -> Cal
 class Probes:
     """Watches layer outputs while a micro-batch runs, and reads a whole window in one transfer.
 
-    Hooks are on the model only between ``attach`` and ``detach``, so validation, copies and checkpoints
-    never meet them.
+    Hooks are on the model only between ``attach`` and ``detach``, so validation never meets them. A copy or a
+    pickle that is made in between leaves them out.
     """
 
     def __init__(self, model: nn.Module, parallelism: Parallelism, products: ProductChecks | None = None) -> None:
@@ -152,7 +153,7 @@ class Probes:
         self.products = products
         self._helpers = [helper for helper in (self.own, products) if helper]
         self._key = RemovableHandle(OrderedDict()).id
-        self._attached: list[tuple[dict[int, Any], Callable[..., None]]] = []
+        self._attached: list[tuple[Any, Callable[..., None]]] = []
         self._outputs: list[tuple[str, Sequence[Tensor]]] = []
         self._latest: tuple[Callable[[], Tensor | None], int] = (lambda: None, 0)
         self._losses: list[Tensor] = []
@@ -185,7 +186,7 @@ class Probes:
 
     def _probe_of(self, name: str, layer: nn.Module) -> Callable[..., None]:
         def probe(module: nn.Module, _: Any, output: Any) -> None:
-            # A copy that was made during the pass has the hook too.
+            # A shallow copy that was made during the pass has the hook too.
             if not torch.compiler.is_compiling() and module is layer:
                 self._note_output(name, output)
 
@@ -196,12 +197,17 @@ class Probes:
         self._attached = self._attached or self._probes
         for hooks, probe in self._attached:
             hooks[self._key] = probe
+            vars(hooks)["__reduce_ex__"] = functools.partial(self._without_probe, hooks)
         for helper in self._helpers:
             helper.attach()
+
+    def _without_probe(self, hooks: dict[int, Any], _: int) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter([item for item in hooks.items() if item[0] != self._key])
 
     def detach(self) -> None:
         for hooks, _ in self._attached:
             hooks.pop(self._key, None)
+            vars(hooks).pop("__reduce_ex__", None)
         self._attached = []
         for helper in self._helpers:
             helper.detach()

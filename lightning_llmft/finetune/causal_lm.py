@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from lightning_llmft.core.arguments import Problems
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.team import Team
 from lightning_llmft.finetune.batches import IGNORED, Batch
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_model, load_tokenizer
@@ -175,7 +176,7 @@ class CausalLM(LightningModule):
             return
         if self.global_rank != 0:
             return
-        folder = Path(folder).expanduser()
+        folder = user_path(folder)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigurationError(f"{folder} exists already. Save the model in a new or empty folder.")
         weights = None

@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.finetune.hub import could_be_hub_name, first_line
 from lightning_llmft.finetune.tiny import TINY_MODELS, byte_tokenizer, tiny_model
 
@@ -47,7 +47,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 @contextmanager
 def _loading(what: str, name: str) -> Iterator[str]:
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     try:
         if not (folder.is_dir() or could_be_hub_name(name)):
             raise FileNotFoundError("there is no such folder")

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
+from lightning_llmft.core.decoding import read_text
 from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.finetune.decoding import read_text
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.finetune.hub import could_be_hub_name
 from lightning_llmft.finetune.json_rows import json_rows
 from lightning_llmft.finetune.rows import Row
@@ -27,7 +27,7 @@ def read_rows(
     split: str,
     notes: list[str],
 ) -> Iterable[Row]:
-    path = Path(source).expanduser()
+    path = user_path(source)
     suffix = path.suffix.lower()
     try:
         exists = bool(source) and path.exists()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, DistributedSampler
@@ -133,6 +134,12 @@ class TextData(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Sample]:
         self.setup()
         return DataLoader(self._validation, **self._loader_options())
+
+    def _digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for sample in (*self._training, *self._validation):
+            digest.update(sample.tokens.numpy().tobytes() + sample.labels.numpy().tobytes())
+        return digest.hexdigest()
 
     def _loader_options(self) -> dict[str, Any]:
         return {

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.text import counted
 from lightning_llmft.io.lines import lines_of
 
@@ -37,7 +38,7 @@ class Failures:
 def read_failures(paths: list[Path]) -> Failures:
     """A run without an end counts as a crash if another follows, and as having lasted until then."""
     logs: dict[Path, None] = {}
-    for path in map(Path.expanduser, paths):
+    for path in map(user_path, paths):
         found = sorted(path.rglob("llmft-events.jsonl")) if path.is_dir() else [path]
         if not found:
             raise ConfigurationError(f"{path} holds no llmft-events.jsonl.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.io import strace
 from lightning_llmft.io.darshan import read_darshan
 from lightning_llmft.io.dftracer import read_dftracer
@@ -37,7 +38,7 @@ class Study:
 
 def load(paths: list[Path], tools: tuple[str, ...] = ("profiler", *TOOLS)) -> Study:
     study, named = Study(), []
-    for path in {path.resolve(): path for path in map(Path.expanduser, paths)}.values():
+    for path in {path.resolve(): path for path in map(user_path, paths)}.values():
         if not path.exists():
             raise ConfigurationError(f"{path} does not exist.")
         found = _files_below(path) if path.is_dir() else [path]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.team import Team
 
 
@@ -34,7 +35,7 @@ def local_folder(folder: object) -> Path:
         message = f"{folder} is not a local folder, so lightning_llmft writes its files to {Path.cwd()}."
         warnings.warn(message, LLMFTWarning, stacklevel=2)
         return Path.cwd()
-    return Path(str(folder)).expanduser()
+    return user_path(str(folder))
 
 
 def warn_of_refused_checkpoint(path: object) -> None:

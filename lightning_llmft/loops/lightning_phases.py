@@ -8,7 +8,32 @@ from lightning_llmft.core import phases
 from lightning_llmft.loops.patching import wrap
 
 
-def announce_phases(trainer: Any, exits: ExitStack) -> None:
+def follow_fit(trainer: Any, count_step: Callable[[], None], finish: Callable[[bool], None]) -> None:
+    """``finish`` learns whether the fit has ended on every rank."""
+    exits = ExitStack()
+
+    def advance(original: Callable[..., None], *args: Any) -> None:
+        before = trainer.global_step
+        original(*args)
+        if trainer.global_step > before:
+            count_step()
+
+    def tear_down(original: Callable[[], None]) -> None:
+        # Before Lightning's own, which moves the model off its device.
+        try:
+            if hasattr(saver := trainer.strategy._checkpoint_io, "_executor"):
+                saver.teardown()  # waits for the last asynchronous checkpoint
+        finally:
+            exits.close()
+            finish(not trainer.interrupted)
+            original()
+
+    _announce_phases(trainer, exits)
+    exits.callback(wrap(trainer.fit_loop.epoch_loop, "advance", advance))
+    exits.callback(wrap(trainer, "_teardown", tear_down))
+
+
+def _announce_phases(trainer: Any, exits: ExitStack) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
 
     def before_fetch(original: Callable[[], None]) -> None:

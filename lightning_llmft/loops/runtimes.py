@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.core.parallel import Parallelism
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.phases import phase
 from lightning_llmft.core.team import Team
 from lightning_llmft.loops.host import local_folder
@@ -175,8 +176,8 @@ class AccelerateRuntime(Runtime):
         def load(original: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as hooks:
                 hooks.callback(self.note_position)
-                if input_dir is not None and Path(input_dir).expanduser().is_dir():
-                    load_from_folder(Path(input_dir).expanduser(), keeper, self.team)
+                if input_dir is not None and user_path(input_dir).is_dir():
+                    load_from_folder(user_path(input_dir), keeper, self.team)
                 else:
                     hook = accelerator.register_load_state_pre_hook
                     hooks.enter_context(hook(lambda _, at: load_from_folder(Path(at), keeper, self.team)))

@@ -19,6 +19,7 @@ import torch
 import xxhash
 
 from lightning_llmft.core.errors import ConfigurationError, DamagedCheckpoint, LLMFTWarning
+from lightning_llmft.core.paths import user_path
 from lightning_llmft.core.team import Team
 from lightning_llmft.core.text import listed
 
@@ -94,7 +95,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     """
     if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
         raise ConfigurationError(f"latest_checkpoint: `folder` must be a local folder, got {folder!r}.")
-    root = Path(folder).expanduser()
+    root = user_path(folder)
     if root.is_file():
         raise ConfigurationError(f"latest_checkpoint: {root} is a file. Give the folder that holds the checkpoints.")
     return newest_good(find_checkpoints(root))

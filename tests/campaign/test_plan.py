@@ -5,8 +5,8 @@ import pytest
 
 from lightning_llmft import ConfigurationError, campaign
 from lightning_llmft.campaign.plan_checks import checked_plan
-from lightning_llmft.campaign.plan_file import read_plan_file
 from lightning_llmft.campaign.trials import Target, Trials
+from lightning_llmft.core.yaml_files import read_yaml
 from tests.campaign import recipes
 from tests.campaign.recipes import plan
 from tests.support import TinyLM
@@ -16,7 +16,7 @@ SHIPPED = sorted((Path(__file__).parents[2] / "recipes" / "campaigns").glob("*.y
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_the_shipped_plans_are_valid(path):
-    assert checked_plan(read_plan_file(path)).full_trials > 0
+    assert checked_plan(read_yaml(path, "plan")).full_trials > 0
 
 
 def test_all_problems_are_listed_before_any_work():
@@ -69,10 +69,10 @@ def test_python_may_give_classes_and_functions():
     assert checked_plan(plan(model=TinyLM, data=recipes.loaders)) == checked_plan(plan())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_yaml_is_read_as_people_mean_it(encoding):
     Path("plan.yaml").write_bytes("a: 1e-4\r\nb: 010\r\nc: 1:30:00\r\nd: 30_000\r\né: 2026-01-01\r\n".encode(encoding))
-    assert read_plan_file(Path("plan.yaml")) == {"a": 1e-4, "b": 10, "c": "1:30:00", "d": 30000, "é": "2026-01-01"}
+    assert read_yaml(Path("plan.yaml"), "plan") == {"a": 1e-4, "b": 10, "c": "1:30:00", "d": 30000, "é": "2026-01-01"}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,10 @@ def test_yaml_is_read_as_people_mean_it(encoding):
         ("faults:\n\tbits: 3\n", "not tabs"),
         ("model: !!python/object/apply:os.getcwd []\n", "line 1"),
         ("model: &a [*a]\n", "refer to itself"),
+        ("model: a.b\nfaults:\n  sites: [wieght]\n", "plan.yaml, line 3, sets `faults.sites`"),
+        ("seed: 1\n\nsead: 2\n", "plan.yaml, line 3, sets `sead`"),
+        ("paired: !!bool x\n", "does not fit its"),
+        ("seed: 1\n\a", "line 2, holds a control character"),
         ("", "must be a mapping"),
     ],
 )

@@ -19,6 +19,7 @@ def test_the_demo_shows_damage_and_exact_repair(model, tmp_path, capsys):
 
     folder = tmp_path / "my [red]runs" / "version_0"
     assert (folder / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert [path.name for path in tmp_path.iterdir()] == ["my [red]runs"]
     log = events(folder / "protected" / "llmft-events.jsonl")
     repairs = [(row["step"], row["action"]) for row in log if row.get("action") in ("replay", "rollback")]
     assert repairs == [(14, "replay"), (20, "rollback")]

@@ -67,7 +67,20 @@ def test_the_saved_config_repeats_the_run():
         ("--config=missing.yaml", "File does not exist"),
         ("--config=misspelt.yaml", "Did you mean `model.learning_rate`?"),
         ("--config=fault.yaml", "did you mean 'activation'?"),
-        ("--config=cp1252.yaml", "cp1252.yaml is not UTF-8"),
+        ("--config=cp1252.yaml", "cp1252.yaml, line 1: byte 0xe9"),
+        ("--config=twice.yaml", "line 3: `trainer` is given twice"),
+        ("--config=misspelt.yaml", "misspelt.yaml, line 2, sets `model.lerning_rate`"),
+        ("--config=wrong.yaml", "wrong.yaml, line 3, sets `data.batch_size`"),
+        ("--config=flat.yaml", "under `init_args`"),
+        ("--config=empty.yaml", "empty.yaml must hold keys"),
+        ("--out=null", "`out` must name a folder"),
+        ("--seed_everything=-1", "`seed_everything` must be"),
+        ("--trainer.accumulate_grad_batches=0", "at least 1"),
+        ("--trainer.check_val_every_n_epoch=0", "at least 1"),
+        ("--trainer.val_check_interval=0", "cannot be 0"),
+        ("--trainer.precision=transformer-engine", "transformer_engine"),
+        ("--trainer.strategy=deepspeed", "CUDA"),
+        ("--data.source=~nobody9.csv", "~nobody9.csv"),
         ("--config=tabs.yaml", "tabs.yaml, line 2"),
         ("--config=endless.yaml", "too large or too deeply nested"),
         ("--data.batchsize=2", "Did you mean `data.batch_size`?"),
@@ -88,6 +101,10 @@ def test_a_mistake_gets_a_plain_message(option, message, capsys):
     Path("cp1252.yaml").write_text("out: é\n", encoding="cp1252")
     Path("tabs.yaml").write_text("model:\n\tlearning_rate: 1e-4\n")
     Path("endless.yaml").write_text("model: &self [*self]\n")
+    Path("twice.yaml").write_text("trainer:\n  max_steps: 2\ntrainer:\n  max_epochs: 1\n")
+    Path("wrong.yaml").write_text("trainer:\ndata:\n  batch_size: 0\n")
+    Path("flat.yaml").write_text("trainer:\n  callbacks:\n  - {class_path: lightning_llmft.DualRecovery, max_skips: 1}")
+    Path("empty.yaml").write_text("")
     assert fit(option) == 2
     assert message in capsys.readouterr().err
     assert not list(Path().glob("runs/*/*/model"))
@@ -132,12 +149,18 @@ def test_an_unfinished_run_goes_on_by_itself(monkeypatch, capsys):
         assert "version_0/checkpoints" in run()
     assert "Going on" not in run()  # that one finished
     torch.testing.assert_close(weights(Path("out/version_3")), weights(Path("out/version_4")), rtol=0, atol=0)
+    Path("out/version_4/model").rename("mine")
+    assert "Going on" not in run(crash_at=3)
+    Path("notes.txt").write_text("Other text.\n" * 80)
+    assert "Going on" not in run(crash_at=1)
     assert "Going on" not in run("--model.learning_rate=1e-3", "--resume=false")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_config_as_people_save_it(encoding):
     config = Path("my configs é.yaml")
-    config.write_bytes("\r\nout: my runs/é\r\n\r\nmodel:\r\n  learning_rate: 1e-4\r\n".encode(encoding))
+    Path("part.yaml").write_text("learning_rate: 1e-4", encoding)
+    text = "\nout: my runs/é\n\nmodel: part.yaml\ndata:\ntrainer:\n  max_time: 1:00:00:00\n  gradient_clip_val: .inf\n"
+    config.write_text(text, encoding, newline="\r\n")
     assert fit(config=config) == 0
     assert yaml.safe_load(Path("my runs/é/version_0/config.yaml").read_bytes())["model"]["learning_rate"] == 1e-4

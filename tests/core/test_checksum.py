@@ -1,5 +1,8 @@
 """Both kinds of checksum run here: the one for CPUs, and the one for accelerators."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -70,3 +73,18 @@ def test_sparse_empty_and_scalar_tensors():
 def test_a_folded_checksum_does_not_depend_on_its_neighbours():
     tensors = [torch.randn(size) for size in (0, 3, 20_000, 7, *[16_000] * 140)]  # more than one batch
     assert folded_checksums(tensors).tolist() == [folded_checksums([tensor]).item() for tensor in tensors]
+
+
+def test_a_thread_that_outlives_the_main_one_can_take_checksums():
+    code = """if True:
+        import threading, torch
+        from lightning_llmft.core.checksum import checksums
+        torch.set_num_threads(2)
+        state = {"w": torch.randn(5_000_000)}
+        before = checksums(state).result()
+        def later():
+            threading.main_thread().join()
+            print(checksums(state).result() == before)
+        threading.Thread(target=later).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "True\n"

@@ -182,3 +182,15 @@ def test_the_learning_rate_finder_and_a_profiler():
     Tuner(trainer).lr_find(model, loader(), num_training=25, update_attr=False)
     trainer.fit(model, loader())
     assert [item.step for item in recovery.incidents] == [3]
+
+
+def test_a_copy_that_is_made_during_a_pass_has_no_probes():
+    copies = []
+
+    class Copying(TinyLM):
+        def training_step(self, *args):
+            copies.extend([copy.deepcopy(self.blocks), pickle.loads(pickle.dumps(self.blocks))])
+            return super().training_step(*args)
+
+    make_trainer([DualRecovery()], steps=2).fit(Copying(), loader())
+    assert copies and not any(module._forward_hooks for clone in copies for module in clone.modules())

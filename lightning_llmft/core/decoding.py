@@ -1,4 +1,4 @@
-"""Turns a data file's bytes into text with plain line ends."""
+"""Turns a file's bytes into text with plain line ends."""
 
 import codecs
 from pathlib import Path
@@ -27,6 +27,11 @@ def read_text(path: Path, encoding: str | None) -> str:
         raise ConfigurationError(
             f"{path}: the file is over the limit of {MAX_BYTES >> 20} MiB, as all data is held in memory."
         )
+    advice = "Save the file as UTF-8, or set `encoding` (cp1252 for a Western European Windows file)."
+    return decode(raw, path, encoding, advice)
+
+
+def decode(raw: bytes, path: Path, encoding: str | None = None, advice: str = "Save the file as UTF-8.") -> str:
     if raw.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF-")):
         raise ConfigurationError(f"{path}: not a text file. Unpack an archive; export a spreadsheet as CSV.")
     marked = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
@@ -36,8 +41,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     except UnicodeDecodeError as error:
         line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ConfigurationError(
-            f"{path}, line {line}: byte 0x{raw[error.start]:02x} is not valid {encoding}. Save the file as "
-            "UTF-8, or set `encoding` (cp1252 for a Western European Windows file)."
+            f"{path}, line {line}: byte 0x{raw[error.start]:02x} is not valid {encoding}. {advice}"
         ) from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
