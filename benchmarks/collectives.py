@@ -36,8 +36,9 @@ class Traffic(Callback):
 
     def on_train_batch_end(self, *_) -> None:
         self._profile.stop()
-        events = [event for event in self._profile.events() if event.name.startswith("gloo:")]
-        inputs = [pair for event in events for pair in zip(event.input_shapes, event.input_dtypes, strict=True)]
+        recorded = self._profile.profiler.kineto_results.events()
+        events = [event for event in recorded if event.name().startswith("gloo:")]
+        inputs = [pair for event in events for pair in zip(event.shapes(), event.dtypes(), strict=True)]
         self.steps[self._step] = len(events), sum(math.prod(shape) * _BYTES[kind] for shape, kind in inputs)
 
 
