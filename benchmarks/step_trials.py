@@ -25,11 +25,11 @@ from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.plan_checks import checked_plan
-from lightning_llmft.campaign.plan_file import read_plan_file
 from lightning_llmft.campaign.schedule import trial_jobs
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trials import Target, Trials
+from lightning_llmft.core.yaml_files import read_yaml
 
 
 def measure(lab: Lab, folder: Path, device: str) -> None:
@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args(argv)
 
-    plan = checked_plan(read_plan_file(arguments.plan))
+    plan = checked_plan(read_yaml(arguments.plan, "plan"))
     faults = replace(plan.faults, phases=plan.faults.phases[:1], precisions=[["32-true", 1]])
     plan = replace(plan, step_trials=arguments.trials, full_trials=0, paired=False, faults=faults)
     data = plan.data["init_args"]
