@@ -77,6 +77,8 @@ class TrainingState:
                 slots[name] = Slot(kind, tensor, container, key)
 
         for path, module in self.model.named_modules():
+            if not (len(module._parameters) or len(module._buffers)):
+                continue
             prefix = plain_name(f"{path}.") if path else ""
             for key in module._parameters.keys():  # noqa: SIM118  (TorchScript's table is not iterable)
                 add(prefix + key, "parameter", module._parameters, key)

@@ -41,14 +41,14 @@ class AttributeWatch:
     def learn(self) -> None:
         """Follows what a closely watched micro-batch has changed so far."""
         if self._before_step is not None:
-            self._follow(self._side.changed_since(self._before_step, EVERYTHING))
+            self._follow(self._side.changed_between(self._before_step, self._side.scan(EVERYTHING)))
 
     def learn_late(self) -> bool:
         """Follows what has changed since the newest snapshot. Returns whether there is something new."""
         self.learn()
         if self._at_snapshot is None:
             return False
-        changed = self._side.changed_since(self._at_snapshot, SMALL_TENSORS)
+        changed = self._side.changed_between(self._at_snapshot, self._side.scan(SMALL_TENSORS))
         found = self._follow(changed)
         self.late |= found
         partial = [cell for cell, old in self.late.items() if old and not old.is_whole and cell.holds(old)]
@@ -64,9 +64,10 @@ class AttributeWatch:
 
     def note_snapshot(self) -> bool:
         """Returns whether anything changed unnoticed, so that older steps should not run again."""
-        changed = {} if self._at_snapshot is None else self._side.changed_since(self._at_snapshot, SMALL_TENSORS)
+        now = self._side.scan(SMALL_TENSORS)
+        changed = {} if self._at_snapshot is None else self._side.changed_between(self._at_snapshot, now)
         self._follow(changed)
-        self._at_snapshot, self._hooks = self._side.scan(SMALL_TENSORS), self._hook_count()
+        self._at_snapshot, self._hooks = now, self._hook_count()
         self.late, self.not_rewound = {}, []
         return bool(changed)
 
@@ -76,7 +77,7 @@ class AttributeWatch:
     def close_gap(self) -> bool:
         """Returns whether code between steps changed something that was not followed yet."""
         scan, self._before_gap = self._before_gap, None
-        changed = {} if scan is None else self._side.changed_since(scan, NOTHING)
+        changed = {} if scan is None else self._side.changed_between(scan, self._side.scan(NOTHING))
         self._side.follow({cell: old for cell, old in changed.items() if cell.table.rewind_flags or not cell.is_flag})
         return bool(changed) or self.hooks_changed
 

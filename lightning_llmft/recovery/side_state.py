@@ -201,9 +201,9 @@ class SideStateKeeper:
         cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
         return {cell: cell.read(scope) for cell in cells if cell not in followed}
 
-    def changed_since(self, scan: Cells, copy_up_to: float) -> Cells:
+    def changed_between(self, scan: Cells, now: Cells) -> Cells:
         """The attributes that differ from ``scan``, with the values that they had then."""
-        now, followed = self.scan(copy_up_to), set(self._cells())
+        followed = set(self._cells())
         cells = (cell for cell in scan | now if cell not in followed)
         return {cell: scan.get(cell) for cell in cells if _differ(scan.get(cell), now.get(cell))}
 
