@@ -140,6 +140,15 @@ def measure_state(slots: Mapping[str, Slot], known: Mapping[str, Tensor]) -> Cal
     return lambda: {name: Series(names, largest(values.result())) for name, (names, values) in pending.items()}
 
 
+def _parts_of_adapter(module: nn.Module) -> list[nn.Module]:
+    """What a LoRA layer of PEFT's need not have probed. Probing it all would read four times the bytes.
+
+    The layer's output is the sum of the base's and B's, and what leaves the dropout shows in A's, which is narrow.
+    """
+    base, b, dropout = (module._modules.get(name) for name in ("base_layer", "lora_B", "lora_dropout"))
+    return [] if base is None or b is None or dropout is None else [base, *b.children(), *dropout.children()]
+
+
 class Probes:
     """Watches layer outputs while a micro-batch runs, and reads a whole window in one transfer.
 
@@ -169,11 +178,14 @@ class Probes:
             fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
             if fused or isinstance(module, torch.jit.ScriptModule):
                 hidden.update(module.modules())
+        covered = {part for module in self._model.modules() for part in _parts_of_adapter(module)}
         # Blocks too: a norm turns a huge value in the residual stream into zeros, which no leaf would show.
         layers = [
             (plain_name(name), module)
             for name, module in self._model.named_modules()
-            if type(module).forward is not nn.Module.forward and not isinstance(module, Metric)
+            if type(module).forward is not nn.Module.forward
+            and not isinstance(module, Metric)
+            and module not in covered
         ]
         self.layers = [(name, module) for name, module in layers if name and module not in hidden]
         self._probes = [(module._forward_hooks, self._probe_of(name, module)) for name, module in self.layers]

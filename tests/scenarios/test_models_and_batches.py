@@ -147,6 +147,21 @@ def test_transformers(model, trained, stored):
     check(faults, make_model=transformer(*model))
 
 
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [
+        ("base_layer", "layers.1.self_attn.v_proj was"),
+        ("lora_B.default", "layers.1.self_attn.v_proj was"),
+        ("lora_dropout.default", "the loss was nan"),
+    ],
+)
+def test_a_fault_in_an_unprobed_part_of_an_adapter_shows_further_on(part, reason):
+    fault = Fault(step=6, site="activation", module=f"*.1.self_attn.v_proj.{part}", bits=30, count=5)
+    run = recover([fault], steps=8, make_model=transformer("llama", lora=True))
+    assert run.faults == [(6, "transient", "replay")]
+    assert reason in run.alarms[0].reason
+
+
 @pytest.mark.parametrize("site", ["activation", "activation_grad"])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing(reentrant, site):
