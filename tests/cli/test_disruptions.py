@@ -34,6 +34,8 @@ class Disrupt(Callback):
 
 
 def llmft_fit(out, how=None, status=0):
+    # A shell's background job inherits an ignored SIGINT, which a job at a terminal does not.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update({"DISRUPTION": how} if how else {})
     options = ["--model.model=tiny", "--data.max_length=16", "--trainer.accelerator=cpu", "--trainer.max_steps=8"]
     options += ["--trainer.val_check_interval=2", "--trainer.limit_val_batches=1", f"--out={out}"]
