@@ -14,11 +14,7 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 @pytest.fixture(autouse=True)
-def _workspace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    # seed_everything sets these, and monkeypatch puts back what it has changed.
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
-    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+def _workspace(_own_folder):
     Path("notes.txt").write_text("".join(f"Line {n} of the notes.\n" for n in range(40)))
 
 
