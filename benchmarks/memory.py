@@ -14,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.scaling import live_storages
 from benchmarks.workload import Workload, add_arguments
 from lightning_llmft import DualRecovery, FaultDetector
-from lightning_llmft.core.text import byte_size
 from lightning_llmft.recovery.stores import HostStore
+from lightning_llmft.text import byte_size
 
 STEPS = 3
 

@@ -29,7 +29,7 @@ from lightning_llmft.campaign.schedule import trial_jobs
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trials import Target, Trials
-from lightning_llmft.core.yaml_files import read_yaml
+from lightning_llmft.files.yaml_files import read_yaml
 
 
 def measure(lab: Lab, folder: Path, device: str) -> None:

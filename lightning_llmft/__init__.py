@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_llmft.core.errors import (
+from lightning_llmft.errors import (
     ConfigurationError,
     DamagedCheckpoint,
     LLMFTError,
@@ -11,7 +11,7 @@ from lightning_llmft.core.errors import (
     UnrecoverableFault,
     UnsupportedSetup,
 )
-from lightning_llmft.core.records import Action, Alarm, Incident, Verdict
+from lightning_llmft.records import Action, Alarm, Incident, Verdict
 
 if TYPE_CHECKING:
     from lightning_llmft.callbacks.attach import attach

@@ -32,7 +32,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "pytest",
         "lightning_llmft.callbacks.assembly",
-        "lightning_llmft.loops.huggingface",
+        "lightning_llmft.integrations.huggingface",
         "lightning_llmft.finetune",
         "transformers.models.gpt2.modeling_gpt2",
         "torch._dynamo",

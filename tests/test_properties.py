@@ -9,8 +9,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lightning_llmft import DualRecovery, Fault, FaultInjector
-from lightning_llmft.core.bits import bit_field, bit_mask, raw_bytes, words
-from lightning_llmft.core.checksum import checksum, checksums_and_magnitudes, folded_checksums
+from lightning_llmft.measure.checksum import checksum, checksums_and_magnitudes, folded_checksums
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, raw_bytes, words
 from tests.support import assert_same, fit
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.abft.workloads import DTYPES, hardware, language_model, parser_for, passages
 from lightning_llmft import Fault, FaultInjector, abft
-from lightning_llmft.core.products import is_product
+from lightning_llmft.pytorch.products import is_product
 
 
 def inputs_of_layers(model, tokens) -> dict[torch.nn.Module, torch.Tensor]:

@@ -16,8 +16,8 @@ from torch import nn
 from benchmarks.abft.workloads import hardware, language_model, parser_for, passages, sharing_weights
 from lightning_llmft import abft
 from lightning_llmft.abft.roofline import wait_for
-from lightning_llmft.core.products import is_product
 from lightning_llmft.finetune.pretrained import cache_argument
+from lightning_llmft.pytorch.products import is_product
 
 VARIANTS = ("none", "global", "fused", "auto", "global without a compiler", "twice")
 # The top network of a recommendation model, as in MLPerf's DLRM.

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_llmft.core.state import plain_name
+from lightning_llmft.pytorch.modules import plain_name
 
 
 def _plain(left: int) -> Callable[..., int]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_llmft.abft.tables import SMALLEST_NORM, Tables
-from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.errors import LLMFTWarning
 
 DTYPES = (torch.float32, torch.bfloat16)
 # Beyond this the library's own product, which blocks for the caches, is the quicker one.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.pending import Pending
-from lightning_llmft.core.records import Mismatch
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.records import Mismatch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,12 @@ from lightning_llmft.abft.findings import Check, Detection, PassState, Unread
 from lightning_llmft.abft.product import Product
 from lightning_llmft.abft.roofline import fastest, intensity, measure_roofline
 from lightning_llmft.abft.tables import DTYPES, input_rounding
-from lightning_llmft.core.checksum import checksums
-from lightning_llmft.core.errors import LLMFTWarning, UnrecoverableFault
-from lightning_llmft.core.products import is_transposed, taps
-from lightning_llmft.core.records import BEYOND_ROUND_OFF
-from lightning_llmft.core.state import version_of
-from lightning_llmft.core.text import times
+from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault
+from lightning_llmft.measure.checksum import checksums
+from lightning_llmft.pytorch.products import is_transposed, taps
+from lightning_llmft.pytorch.state import version_of
+from lightning_llmft.records import BEYOND_ROUND_OFF
+from lightning_llmft.text import times
 
 _MOST_ATTEMPTS = 4
 # Within this factor, a roofline that was measured in half a second cannot decide.

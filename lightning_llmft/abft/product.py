@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_llmft.abft import cpu
 from lightning_llmft.abft.tables import Tables, excess
-from lightning_llmft.core.bits import words
-from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.pytorch.bits import words
 
 Tap = Callable[[str, Tensor], None]
 # The grid's second dimension has 65,535 places.

@@ -13,14 +13,12 @@ from lightning_llmft.abft.findings import Detection, Unread
 from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, follow_optimizers, has_own_forward
 from lightning_llmft.abft.rewind import can_rewind, remember
 from lightning_llmft.abft.tables import DTYPES
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.compiled import compiled_modules
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.products import call_their_taps, described, is_product
-from lightning_llmft.core.shards import is_distributed
-from lightning_llmft.core.state import plain_name
-from lightning_llmft.core.terminal import say
-from lightning_llmft.core.text import counted, listed
+from lightning_llmft.arguments import Problems
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.pytorch.modules import compiled_modules, plain_name
+from lightning_llmft.pytorch.products import call_their_taps, described, is_product
+from lightning_llmft.pytorch.shards import is_distributed
+from lightning_llmft.text import counted, listed, say
 
 SCHEMES = ("auto", "global", "fused")
 

@@ -2,8 +2,8 @@
 
 from lightning_llmft.abft.findings import Detection, Unread
 from lightning_llmft.abft.protection import Protection
-from lightning_llmft.core.pending import Pending
-from lightning_llmft.core.records import MOST_RECORDS, Mismatch
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.records import MOST_RECORDS, Mismatch
 
 
 class TrainingChecks:

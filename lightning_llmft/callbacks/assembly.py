@@ -13,20 +13,20 @@ from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
 from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.reporter import FeatureReporter, Reporter
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.text import byte_size, counted
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.engine.engine import Engine
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.recoverer import Recoverer, RecoveryOptions
 from lightning_llmft.engine.seal import StateGuard
 from lightning_llmft.engine.watcher import Watcher
-from lightning_llmft.loops.lightning import LightningLoop
-from lightning_llmft.loops.lightning_host import on_teardown
-from lightning_llmft.loops.stepped import SteppedLoop
-from lightning_llmft.loops.support import names_callback, refusal
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.integrations.lightning.host import on_teardown
+from lightning_llmft.integrations.lightning.loop import LightningLoop
+from lightning_llmft.integrations.stepped import SteppedLoop
+from lightning_llmft.integrations.support import names_callback, refusal
 from lightning_llmft.recovery.snapshots import KEPT
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
+from lightning_llmft.text import byte_size, counted
 
 
 def protect_fit(trainer: Trainer, extractor: FeatureExtractor, watcher: Callable[..., Watcher] = Watcher) -> None:
@@ -59,7 +59,7 @@ def protect(
     guard = StateGuard(loop.state, detector.self_updating if detector else (), with_checksums=bool(detector))
     watch = detector._watch if detector else RiseWatch()
     scorer = (detector or extractor)._scorer
-    products = TrainingChecks(checker._install(loop.state.model, loop.team.rank, exits)) if checker else None
+    products = TrainingChecks(checker._install(loop.state.model, loop.collectives.rank, exits)) if checker else None
     monitor = Monitor(loop, reporter, guard, extractor._history, watch, scorer, products)
     if recovery:
         responder: Watcher = Recoverer(monitor, _options(recovery, loop.root))
@@ -104,15 +104,15 @@ def _options(recovery: DualRecovery, root: Path) -> RecoveryOptions:
 def _announce(monitor: Monitor, responder: Watcher, recovery: DualRecovery | None, problems: list[str]) -> None:
     obstacle = problems and f"it cannot work under {problems[0]}"
     state, probes = monitor.loop.state, monitor.probes
-    team, parallelism = monitor.loop.team, monitor.loop.parallelism
+    collectives, parallelism = monitor.loop.collectives, monitor.loop.parallelism
     weights = state.model.parameters() if parallelism.deepspeed else state.trained().values()
     gradients = sum(weight.requires_grad for weight in weights)
     message = (
         f"probing the loss, {counted(gradients, 'gradient')} and {counted(len(probes.layers), 'layer output')}; "
         "checksums cover the weights, buffers and optimizer state."
     )
-    if not team.is_alone:
-        message = f"on each of {team.size:,} ranks ({parallelism.name}), {message}"
+    if not collectives.is_alone:
+        message = f"on each of {collectives.size:,} ranks ({parallelism.name}), {message}"
     if probes.unprobed:
         message += f" {counted(probes.unprobed, 'compiled or fused layer')} left unprobed, to keep their bits."
     size = 0
@@ -122,7 +122,7 @@ def _announce(monitor: Monitor, responder: Watcher, recovery: DualRecovery | Non
         message += (
             f" Replay and rollback are on{audits}. Snapshots, one every "
             f"{counted(recovery.snapshot_every, 'step')}, need {byte_size(size)} of {responder.store.place}"
-            f"{'' if team.is_alone else ' on each rank'}."
+            f"{'' if collectives.is_alone else ' on each rank'}."
         )
     else:
         message += f" Recovery is off: {obstacle or 'add DualRecovery() to repair faults'}."
@@ -133,5 +133,5 @@ def _announce(monitor: Monitor, responder: Watcher, recovery: DualRecovery | Non
         layers=len(probes.layers),
         recovery=bool(recovery),
         snapshot_bytes=size,
-        ranks=team.size,
+        ranks=collectives.size,
     )

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_llmft.callbacks.session import Session
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.phases import within
-from lightning_llmft.loops.patching import wrap
-from lightning_llmft.loops.runtimes import accelerate_team
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.integrations.patching import wrap
+from lightning_llmft.integrations.runtimes import accelerate_collectives
+from lightning_llmft.io.phases import within
 
 
 def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
@@ -23,11 +23,11 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
         )
     if vars(trainer).get("_has_llmft"):
         raise ConfigurationError("attach: this Trainer has its callbacks already. Pass them all in one call.")
-    from lightning_llmft.loops.huggingface import HuggingFaceLoop
-    from lightning_llmft.loops.huggingface_checkpoints import checkpoint_to_resume, keep_checkpoints
+    from lightning_llmft.integrations.huggingface import HuggingFaceLoop
+    from lightning_llmft.integrations.huggingface_checkpoints import checkpoint_to_resume, keep_checkpoints
 
-    team = accelerate_team(trainer.accelerator)
-    session: Session[HuggingFaceLoop] = Session("attach", callbacks, trainer.callback_handler.callbacks, team)
+    collectives = accelerate_collectives(trainer.accelerator)
+    session: Session[HuggingFaceLoop] = Session("attach", callbacks, trainer.callback_handler.callbacks, collectives)
     observers = session.recovery.observers if session.recovery else ()
 
     def verify_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,10 +47,10 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
         with ExitStack() as exits:
             session.start_profile()
             exits.callback(session.end_profile)
-            checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, team)
+            checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, collectives)
             exits.callback(wrap(trainer, "get_batch_samples", within("data")))
             exits.callback(wrap(trainer, "_evaluate", within("validation")))
-            save = keep_checkpoints(trainer, session, team, exits)
+            save = keep_checkpoints(trainer, session, collectives, exits)
             exits.callback(wrap(trainer, "training_step", training_step))
             exits.callback(wrap(trainer, "_evaluate", verify_first))
             exits.callback(wrap(trainer.callback_handler, "on_epoch_end", verify_first))

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.team import Team
-from lightning_llmft.loops.lightning_host import require_known_strategy, team_of
-from lightning_llmft.loops.standalone import StandaloneCallback
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.integrations.lightning.host import collectives_of, require_known_strategy
+from lightning_llmft.integrations.lightning.standalone import StandaloneCallback
+from lightning_llmft.pytorch.collectives import Collectives
 
 C = TypeVar("C", bound=Callback)
 
@@ -24,10 +24,10 @@ def only_one(callbacks: Iterable[object], kind: type[C]) -> C | None:
     return found[0] if found else None
 
 
-def require_same_on_all_ranks(callbacks: Iterable[object], team: Team) -> None:
+def require_same_on_all_ranks(callbacks: Iterable[object], collectives: Collectives) -> None:
     """Ranks that decide differently would wait for each other for ever."""
     own = sorted(callback._described() for callback in callbacks if isinstance(callback, LLMFTCallback))
-    everyone = team.gather(own)
+    everyone = collectives.gather(own)
     for rank in (rank for rank, found in enumerate(everyone) if found != everyone[0]):
         first, other = (
             ", ".join(one for one in mine if one not in theirs) or "nothing"
@@ -50,7 +50,7 @@ class LLMFTCallback(Callback, StandaloneCallback):
             require_known_strategy(trainer)
             callbacks = [one for one in trainer.callbacks if isinstance(one, LLMFTCallback)]  # type: ignore[attr-defined]
             if self is callbacks[0]:
-                require_same_on_all_ranks(callbacks, team_of(trainer))
+                require_same_on_all_ranks(callbacks, collectives_of(trainer))
             # A checkpoint, if there is one, is loaded after this.
             if trainer.global_step == 0:
                 self._reset()

@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.records import Action, Incident, Verdict
+from lightning_llmft.records import Action, Incident, Verdict
 
 
 class DualRecovery(LLMFTCallback):

@@ -8,16 +8,15 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
-from lightning_llmft.loops.lightning_restarts import verify_on_load
+from lightning_llmft.integrations.lightning.restarts import verify_on_load
+from lightning_llmft.records import Alarm
+from lightning_llmft.text import say
 
 
 class FaultDetector(LLMFTCallback):

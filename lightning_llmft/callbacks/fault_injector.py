@@ -11,19 +11,19 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.output import EventLog
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import LLMFTWarning
-from lightning_llmft.core.parallel import Parallelism
-from lightning_llmft.core.team import Team
-from lightning_llmft.core.text import counted, listed
+from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.faults.fault import SITES, Fault, Flip
 from lightning_llmft.faults.injection import Injection
-from lightning_llmft.loops.lightning_faults import follow_passes
-from lightning_llmft.loops.lightning_host import LightningHost, on_teardown, parallelism_of, team_of
-from lightning_llmft.loops.run_state import training_state
+from lightning_llmft.integrations.lightning.faults import follow_passes
+from lightning_llmft.integrations.lightning.host import LightningHost, collectives_of, on_teardown, parallelism_of
+from lightning_llmft.integrations.run_state import training_state
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.text import counted, listed
 
 # What a stored fault that lacks these fields means.
 _LATER_FIELDS = {"rank": None, "stage": "before_reduce", "product": "forward"}
@@ -73,7 +73,7 @@ class FaultInjector(LLMFTCallback):
         with ExitStack() as exits:
             module, parallelism = trainer.lightning_module, parallelism_of(trainer)
             optimizers = training_state(module, lambda: trainer.optimizers, parallelism).optimizers
-            injection = self._install(module, optimizers, parallelism, team_of(trainer), log, exits)
+            injection = self._install(module, optimizers, parallelism, collectives_of(trainer), log, exits)
             exits.callback(follow_passes(trainer, injection))
             yield
 
@@ -82,7 +82,7 @@ class FaultInjector(LLMFTCallback):
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         parallelism: Parallelism,
-        team: Team,
+        collectives: Collectives,
         log: EventLog | None,
         exits: ExitStack,
         sites: Collection[str] = SITES,
@@ -93,7 +93,9 @@ class FaultInjector(LLMFTCallback):
             if log:
                 log.write_all("flip", map(vars, flips))
 
-        injection = Injection(self.faults, self.seed, model, optimizers, parallelism, team, self.flips, record, sites)
+        injection = Injection(
+            self.faults, self.seed, model, optimizers, parallelism, collectives, self.flips, record, sites
+        )
         self._injection, self._log, self._calls = injection, log, 0
         for name in ("_injection", "_log"):
             exits.callback(setattr, self, name, None)
@@ -101,15 +103,15 @@ class FaultInjector(LLMFTCallback):
         injection.install()
         return injection
 
-    def _share_flips(self, team: Team) -> None:
+    def _share_flips(self, collectives: Collectives) -> None:
         """Rank 0 writes the checkpoint, and a fault that struck elsewhere must stay spent."""
-        parts, self._unshared = team.gather(self._unshared), []
-        if others := [flip for rank, flips in enumerate(parts) if rank != team.rank for flip in flips]:
+        parts, self._unshared = collectives.gather(self._unshared), []
+        if others := [flip for rank, flips in enumerate(parts) if rank != collectives.rank for flip in flips]:
             self.flips = sorted(self.flips + others, key=lambda flip: (flip.step, flip.rank))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._injection and trainer.world_size > 1:
-            self._share_flips(team_of(trainer))
+            self._share_flips(collectives_of(trainer))
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -128,7 +130,9 @@ class FaultInjector(LLMFTCallback):
                 )
         self._reset()
         with ExitStack() as exits:
-            self._install(model, [], Parallelism(model), Team(torch.device("cpu")), None, exits, _INFERENCE_SITES)
+            self._install(
+                model, [], Parallelism(model), Collectives(torch.device("cpu")), None, exits, _INFERENCE_SITES
+            )
             exits.callback(model.register_forward_pre_hook(lambda *_: self._next_call()).remove)
             yield self
             self._warn_of_missed(self._calls)
@@ -143,7 +147,7 @@ class FaultInjector(LLMFTCallback):
         # Outside a fit only products are struck, so that a Trainer can evaluate what the other faults have done.
         if trainer.state.fn != "fit" and any(fault.site == "matmul" for fault in self.faults):
             on_teardown(trainer, (exits := ExitStack()).close)
-            self._install(pl_module, [], parallelism_of(trainer), team_of(trainer), None, exits, ["matmul"])
+            self._install(pl_module, [], parallelism_of(trainer), collectives_of(trainer), None, exits, ["matmul"])
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._injection:
@@ -158,7 +162,7 @@ class FaultInjector(LLMFTCallback):
     on_test_end = on_predict_end = on_validation_end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._share_flips(team_of(trainer))
+        self._share_flips(collectives_of(trainer))
         self._warn_of_missed(trainer.global_step)
 
     def _warn_of_missed(self, steps: int) -> None:

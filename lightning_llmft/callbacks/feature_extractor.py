@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback
-from lightning_llmft.core.arguments import Problems
 from lightning_llmft.detection.features import FeatureHistory
 from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.model import shipped_model

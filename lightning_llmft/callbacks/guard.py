@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.session import Session
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
-from lightning_llmft.core.phases import switch_to
-from lightning_llmft.loops.hand_written import HandWrittenLoop
-from lightning_llmft.loops.patching import wrap
-from lightning_llmft.loops.runtimes import runtime_for
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.integrations.hand_written import HandWrittenLoop
+from lightning_llmft.integrations.patching import wrap
+from lightning_llmft.integrations.runtimes import runtime_for
+from lightning_llmft.io.phases import switch_to
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Guard:
             )
             problems.path("dirpath", dirpath)
         self._runtime = runtime = runtime_for(accelerator, model, optimizers, schedulers, dirpath)
-        self._session: Session[HandWrittenLoop] = Session("Guard", callbacks, (), runtime.team)
+        self._session: Session[HandWrittenLoop] = Session("Guard", callbacks, (), runtime.collectives)
         self._update_options = max_grad_norm, before_update
         exits = ExitStack()
         runtime.install(self._session, exits)

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
-from lightning_llmft.core import phases
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.team import Team
-from lightning_llmft.core.terminal import say
+from lightning_llmft.integrations.host import local_folder
+from lightning_llmft.integrations.lightning.host import collectives_of
+from lightning_llmft.integrations.lightning.phases import follow_fit
+from lightning_llmft.io import phases
 from lightning_llmft.io.meter import Origin
 from lightning_llmft.io.recording import Recording
 from lightning_llmft.io.waiting import bound_by_io
-from lightning_llmft.loops.host import local_folder
-from lightning_llmft.loops.lightning_host import team_of
-from lightning_llmft.loops.lightning_phases import follow_fit
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.text import say
 
 
 class IOProfiler(LLMFTCallback):
@@ -55,20 +55,24 @@ class IOProfiler(LLMFTCallback):
                 say(f"IOProfiler profiles a fit alone, so `trainer.{trainer.state.fn.value}` is not recorded.")  # type: ignore[union-attr]
             return
         find_callback(trainer, IOProfiler)  # refuses a second one
-        recording, finish = self._start(team_of(trainer))
+        recording, finish = self._start(collectives_of(trainer))
 
         def count_step() -> None:
             recording.steps += 1
 
         follow_fit(trainer, count_step, finish)
 
-    def _start(self, team: Team) -> tuple[Recording, Callable[[bool], None]]:
+    def _start(self, collectives: Collectives) -> tuple[Recording, Callable[[bool], None]]:
         """The function ends it. Its argument says whether every rank calls it."""
         origin, self._origin = self._origin or Origin.now(), None
-        recording = Recording(self.dirpath, origin, team.rank, team.size)
+        recording = Recording(self.dirpath, origin, collectives.rank, collectives.size)
 
         def finish(together: bool) -> None:
-            if (profile := recording.finish(team.gather if together else None)) and self.verbose and team.rank == 0:
+            if (
+                (profile := recording.finish(collectives.gather if together else None))
+                and self.verbose
+                and collectives.rank == 0
+            ):
                 say(f"{bound_by_io(profile)} The I/O profile is in {recording.path}.")
 
         return recording, finish

@@ -9,11 +9,11 @@ from torch import nn
 
 from lightning_llmft.abft.findings import Detection
 from lightning_llmft.abft.protection import SCHEMES, Protection
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.terminal import say
-from lightning_llmft.loops.lightning_host import on_teardown
+from lightning_llmft.integrations.lightning.host import on_teardown
+from lightning_llmft.text import say
 
 
 class MatmulChecker(LLMFTCallback):

@@ -11,12 +11,12 @@ from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
 from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.callbacks.summary import summary_table
-from lightning_llmft.core.errors import LLMFTWarning
-from lightning_llmft.core.jsonl import JsonLinesWriter
-from lightning_llmft.core.records import MOST_RECORDS, Action, Alarm, Incident, Verdict
-from lightning_llmft.core.terminal import say
 from lightning_llmft.detection.features import FEATURE_VERSION, Features
-from lightning_llmft.loops.host import Host
+from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.files.jsonl import JsonLinesWriter
+from lightning_llmft.integrations.host import Host
+from lightning_llmft.records import MOST_RECORDS, Action, Alarm, Incident, Verdict
+from lightning_llmft.text import say
 
 _DETECTOR_METRICS = ("steps", "alarms", "severe_alarms", "edits", "scaler_overflows", "seconds")
 _RECOVERY_METRICS = ("incidents", *Verdict, "skips", "replays", "rerun_steps", "snapshots")
@@ -27,7 +27,7 @@ class FeatureReporter:
 
     def __init__(self, host: Host, extractor: FeatureExtractor) -> None:
         self._host, self._extractor = host, extractor
-        self._speaks = host.team.rank == 0
+        self._speaks = host.collectives.rank == 0
         self._file = JsonLinesWriter(extractor.path, FEATURE_VERSION) if extractor.path and self._speaks else None
 
     def features(self, step: int, features: Features, alarm: Alarm | None) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.assembly import check_together, protect
 from lightning_llmft.callbacks.base import LLMFTCallback, only_one, require_same_on_all_ranks
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
@@ -14,13 +15,12 @@ from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
 from lightning_llmft.callbacks.io_profiler import IOProfiler
 from lightning_llmft.callbacks.matmul_checker import MatmulChecker
 from lightning_llmft.callbacks.output import EventLog
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
-from lightning_llmft.core.team import Team
+from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
+from lightning_llmft.integrations import runtimes
+from lightning_llmft.integrations.host import warn_of_refused_checkpoint
+from lightning_llmft.integrations.stepped import SteppedLoop
 from lightning_llmft.io.recording import Recording
-from lightning_llmft.loops import runtimes
-from lightning_llmft.loops.host import warn_of_refused_checkpoint
-from lightning_llmft.loops.stepped import SteppedLoop
+from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.recovery.checkpoints import seal_checkpoint
 
 STATE_VERSION = 1
@@ -33,11 +33,13 @@ class Session(Generic[L]):
     It starts afresh after a load or an error, since neither leaves anything to roll back to.
     """
 
-    def __init__(self, owner: str, callbacks: Sequence[object], others: Sequence[object], team: Team) -> None:
+    def __init__(
+        self, owner: str, callbacks: Sequence[object], others: Sequence[object], collectives: Collectives
+    ) -> None:
         with Problems(owner) as problems:
             problems.list_of("callbacks", callbacks, LLMFTCallback, "lightning_llmft's callbacks")
-        self.team = team
-        require_same_on_all_ranks(callbacks, team)
+        self.collectives = collectives
+        require_same_on_all_ranks(callbacks, collectives)
         self.recovery, self._injector = only_one(callbacks, DualRecovery), only_one(callbacks, FaultInjector)
         self._checker, self._profiler = only_one(callbacks, MatmulChecker), only_one(callbacks, IOProfiler)
         self._recording: tuple[Recording, Callable[[bool], None]] | None = None
@@ -63,10 +65,10 @@ class Session(Generic[L]):
 
     @contextmanager
     def running(self, make_loop: Callable[[], L]) -> Iterator[L]:
-        if self._has_failed and not self.team.all_come(runtimes.PATIENCE):
+        if self._has_failed and not self.collectives.all_come(runtimes.PATIENCE):
             raise UnsupportedSetup(
-                f"Rank {self.team.rank} went on after an error that other ranks did not have. The callbacks can start "
-                "afresh only on all ranks together, so let such an error end the job, and restart it."
+                f"Rank {self.collectives.rank} went on after an error that other ranks did not have. The callbacks "
+                "can start afresh only on all ranks together, so let such an error end the job, and restart it."
             )
         self._has_failed = False
         try:
@@ -84,7 +86,7 @@ class Session(Generic[L]):
             log = EventLog(loop, detector.event_log if detector else None)
             state = loop.state
             loop.injection = self._injector._install(
-                state.model, state.optimizers, loop.parallelism, loop.team, log, exits
+                state.model, state.optimizers, loop.parallelism, loop.collectives, log, exits
             )
         if self._extractor:
             protect(loop, self._extractor, detector, self.recovery, self._checker, exits)
@@ -92,7 +94,7 @@ class Session(Generic[L]):
 
     def start_profile(self) -> None:
         """It outlasts loads and errors."""
-        self._recording = self._profiler._start(self.team) if self._profiler else None
+        self._recording = self._profiler._start(self.collectives) if self._profiler else None
 
     def _count_step(self) -> None:
         if self._recording:
@@ -118,7 +120,7 @@ class Session(Generic[L]):
         if self.loop:
             self.verify()
             if self._injector:
-                self._injector._share_flips(self.team)
+                self._injector._share_flips(self.collectives)
             self.end_profile(together=True)
             self.leave()
 
@@ -142,11 +144,11 @@ class Session(Generic[L]):
 
     def shared_state(self) -> dict[str, Any]:
         if self._injector:
-            self._injector._share_flips(self.team)
+            self._injector._share_flips(self.collectives)
         return self.state()
 
     def seal(self, path: Path, *, weights_only: bool) -> None:
-        seal_checkpoint(path, self.step, self.team, weights_only=weights_only)
+        seal_checkpoint(path, self.step, self.collectives, weights_only=weights_only)
         if self.loop and self.loop.engine:
             self.loop.engine.note_checkpoint(path)
 
@@ -172,5 +174,5 @@ class Session(Generic[L]):
                 callback.load_state_dict(state["callbacks"][callback.state_key])
 
     def note_unverified(self, path: object) -> None:
-        if self._detector and self.team.rank == 0:
+        if self._detector and self.collectives.rank == 0:
             self._detector._note_unverified(path)

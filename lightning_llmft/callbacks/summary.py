@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from lightning_llmft.core.records import Incident
-from lightning_llmft.core.text import listed
+from lightning_llmft.records import Incident
+from lightning_llmft.text import listed
 
 
 def summary_table(figures: Mapping[str, str], incidents: Sequence[Incident]) -> Table:

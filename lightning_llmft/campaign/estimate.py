@@ -7,7 +7,7 @@ from rich.table import Table
 
 from lightning_llmft.campaign.plan import Plan, values_of
 from lightning_llmft.campaign.trials import Target, Trials
-from lightning_llmft.core.text import byte_size, counted, duration, printable
+from lightning_llmft.text import byte_size, counted, duration, printable
 
 _STEP_ROW_BYTES, _FULL_ROW_BYTES, _BYTES_A_LOSS = 900, 700, 8
 

@@ -9,12 +9,12 @@ from rich.table import Table
 
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.passes import Pass, Run
-from lightning_llmft.core.text import printable
 from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.model import Model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.reports.page import Share
+from lightning_llmft.text import printable
 
 # Each pass, and whether it raised an alarm.
 Decisions = list[tuple[Pass, bool]]

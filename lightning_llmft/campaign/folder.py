@@ -15,7 +15,7 @@ from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.trials import Target, Trials
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 RESULTS_VERSION = 1
 

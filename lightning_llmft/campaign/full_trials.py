@@ -14,9 +14,9 @@ from lightning_llmft import DualRecovery, FaultInjector
 from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.trials import Trial, flip_columns
-from lightning_llmft.core.checksum import checksums
-from lightning_llmft.core.errors import ConfigurationError, UnrecoverableFault
-from lightning_llmft.core.state import TrainingState
+from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
+from lightning_llmft.measure.checksum import checksums
+from lightning_llmft.pytorch.state import TrainingState
 
 
 class FailedBeforeFault(Exception):

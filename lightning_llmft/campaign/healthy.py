@@ -8,11 +8,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_llmft import FeatureExtractor
 from lightning_llmft.callbacks.assembly import protect_fit
 from lightning_llmft.campaign.lab import quiet_detector
-from lightning_llmft.core.records import Alarm
 from lightning_llmft.detection.features import Features
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.watcher import Watcher
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.records import Alarm
 
 
 class HealthyWatcher(Watcher):
@@ -22,7 +22,7 @@ class HealthyWatcher(Watcher):
         super().__init__(monitor)
         self._record = record
 
-    def judge(self, attempt: Attempt) -> Reading | None:
+    def judge(self, attempt: Attempt) -> StepStats | None:
         step, reading = self.loop.step, attempt.reading
         self.adopt(attempt.changed)
         features, alarm = self.monitor.assess(step, reading)
@@ -43,7 +43,7 @@ def watched_by(make: Callable[[Monitor, Trainer], Watcher]) -> list[Callback]:
     return [Extractor(), quiet_detector()]
 
 
-def pass_columns(reading: Reading, features: Features, alarm: Alarm | None) -> dict[str, Any]:
+def pass_columns(reading: StepStats, features: Features, alarm: Alarm | None) -> dict[str, Any]:
     return {
         "finite": reading.is_finite,
         "overflow": reading.is_overflow,

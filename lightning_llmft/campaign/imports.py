@@ -4,9 +4,9 @@ import inspect
 from importlib import import_module
 from typing import Any
 
+from lightning_llmft.arguments import Problems, suggestion
 from lightning_llmft.campaign.plan import Plan, Spec, values_of
-from lightning_llmft.core.arguments import Problems, suggestion
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 
 def resolve(path: str) -> Any:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_llmft.arguments import user_path
 from lightning_llmft.campaign.folder import Folder
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
 from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+from lightning_llmft.errors import ConfigurationError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.yaml_files import DEEPEST, MOST_VALUES
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.yaml_files import DEEPEST, MOST_VALUES
 
 
 def plain_values(plan: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
+from lightning_llmft.arguments import Problems, suggestion, user_path
 from lightning_llmft.campaign.imports import check_imports
 from lightning_llmft.campaign.plain_values import plain_values
 from lightning_llmft.campaign.plan import (
@@ -19,11 +20,9 @@ from lightning_llmft.campaign.plan import (
     Spec,
     values_of,
 )
-from lightning_llmft.core.arguments import Problems, suggestion
-from lightning_llmft.core.bits import BIT_FIELDS
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import CAMPAIGN_SITES, CORRUPTIONS, KINDS, MOST_BITS, REGIONS
+from lightning_llmft.pytorch.bits import BIT_FIELDS
 
 _TRAINER_KEYS = (
     "accumulate_grad_batches",

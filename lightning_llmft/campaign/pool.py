@@ -19,7 +19,7 @@ from typing import Any, Protocol
 from lightning_llmft.campaign.folder import Folder
 from lightning_llmft.campaign.messages import receive, send
 from lightning_llmft.campaign.plan import Plan
-from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+from lightning_llmft.errors import ConfigurationError, LLMFTError
 
 Job = list[str]
 Result = tuple[str, dict[str, Any]]

@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.campaign.estimate import default_timeout, print_estimate, trial_seconds
 from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
 from lightning_llmft.campaign.plan import Plan
@@ -20,14 +21,11 @@ from lightning_llmft.campaign.pool import Executor, Pool, Setup
 from lightning_llmft.campaign.schedule import full_job, rows_of, trial_jobs
 from lightning_llmft.campaign.slurm import Slurm
 from lightning_llmft.campaign.summary import plain_console, report
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.terminal import say
-from lightning_llmft.core.text import listed
-from lightning_llmft.core.yaml_files import naming_lines, read_yaml
 from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.yaml_files import naming_lines, read_yaml
 from lightning_llmft.recovery.stores import available_host_memory
+from lightning_llmft.text import listed, say
 
 
 def run(

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.pool import Job, Pool, Result, Setup
-from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+from lightning_llmft.errors import ConfigurationError, LLMFTError
 
 _POLL_SECONDS = 1.0
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_llmft.arguments import user_path
 from lightning_llmft.campaign.plain_model import PlainModel
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.text import listed
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.text import listed
 
 
 class Start(Callback):

@@ -16,15 +16,15 @@ from lightning_llmft.campaign.healthy import HealthyWatcher, pass_columns, watch
 from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.trials import Trial, flip_columns
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.text import listed
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.seal import Values
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.targets import parameters_for
+from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import SideState, SideStateKeeper
+from lightning_llmft.text import listed
 
 # Surrounds one trial, and gives the dict that takes its columns.
 Running = Callable[[str], AbstractContextManager[dict[str, Any]]]
@@ -68,7 +68,7 @@ class _Striker(HealthyWatcher):
         self._waiting: dict[int, list[Trial]] = defaultdict(list)
         for trial in trials:
             self._waiting[trial.step].append(trial)
-        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track, self.loop.team.device)
+        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track, self.loop.collectives.device)
         self._attributes = AttributeWatch(self.loop, self.sink, self._side)
         self._window: list[tuple[RetainedBatch, SideState]] = []
         self._own_values: Values
@@ -92,7 +92,7 @@ class _Striker(HealthyWatcher):
             self._window = []
             self._trainer.should_stop |= not self._waiting
 
-    def judge(self, attempt: Attempt) -> Reading | None:
+    def judge(self, attempt: Attempt) -> StepStats | None:
         if not self._window:
             return super().judge(attempt)
         self._attributes.learn()

@@ -8,15 +8,15 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from lightning_llmft.arguments import user_path
 from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units, replace_file
 from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.tally import Tally, groups_of
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.text import counted, listed, printable
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
+from lightning_llmft.text import counted, listed, printable
 
 _AXES = {
     "block": "block",

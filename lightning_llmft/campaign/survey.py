@@ -16,12 +16,11 @@ from lightning_llmft.campaign.lab import Lab
 from lightning_llmft.campaign.plan import values_of
 from lightning_llmft.campaign.plan_checks import refusal
 from lightning_llmft.campaign.trials import Target
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.names import matching
-from lightning_llmft.core.outputs import main_output
-from lightning_llmft.core.state import TrainingState, is_layer, plain_name
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import Fault
 from lightning_llmft.faults.targets import optimizer_tensors
+from lightning_llmft.pytorch.modules import is_layer, main_output, matching, plain_name
+from lightning_llmft.pytorch.state import TrainingState
 
 _STEPS = 4
 

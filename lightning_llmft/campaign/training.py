@@ -8,9 +8,9 @@ import numpy as np
 
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.passes import Pass, Run
-from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.detection.model import INPUTS, Model
 from lightning_llmft.detection.scoring import is_scored
+from lightning_llmft.errors import ConfigurationError
 
 _PARAMETERS = {
     "objective": "binary",

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from lightning_llmft.arguments import Problems
 from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.folder import Folder, clean_unit
 from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
@@ -27,8 +28,7 @@ from lightning_llmft.campaign.plan_checks import refusal
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trials import PROTECTED, Trials
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 
 
 class Worker:

@@ -5,11 +5,10 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.cli.run_folder import new_run_folder
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.text import aligned, listed, printable
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.text import aligned, listed, printable
 
 if TYPE_CHECKING:  # it imports PyTorch, which --help should not wait for
     from lightning_llmft.abft.survey import LayerProfile

@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.yaml_files import read_yaml
+from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.yaml_files import read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
 

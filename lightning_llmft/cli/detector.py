@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.text import counted, listed, printable
+from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.text import counted, listed, printable
 
 if TYPE_CHECKING:  # the campaign package imports PyTorch, which --help should not wait for
     from lightning_llmft.campaign.passes import Run

@@ -9,20 +9,18 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.cli import io_advice
 from lightning_llmft.cli.quiet import plain_warnings
 from lightning_llmft.cli.run_folder import new_run_folder
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.terminal import say
-from lightning_llmft.core.text import printable
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io import tracing
 from lightning_llmft.io.comparison import Figure, compare
 from lightning_llmft.io.schema import SIZE_NAMES, Run, Traffic
 from lightning_llmft.io.sources import Study, kind_of, load
 from lightning_llmft.reports.io_tables import as_text, io_page
 from lightning_llmft.reports.page import render
+from lightning_llmft.text import printable, say
 
 REPORT_FORMAT, REPORT_VERSION = "lightning-llmft io report", 1
 _PAGE_NAME = "io-report.html"

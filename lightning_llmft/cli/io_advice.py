@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.text import aligned, counted, duration
+from lightning_llmft.arguments import Problems
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io.advice import Level, Plan, plan
 from lightning_llmft.io.failures import read_failures
 from lightning_llmft.io.sources import load
+from lightning_llmft.text import aligned, counted, duration
 
 _HOUR = 3600
 _COSTS = {

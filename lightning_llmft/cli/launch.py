@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 
 class Launch(NamedTuple):

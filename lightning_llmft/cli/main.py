@@ -9,7 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+from lightning_llmft.errors import ConfigurationError, LLMFTError
 
 
 class _Command(NamedTuple):

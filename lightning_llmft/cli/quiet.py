@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_llmft.core.errors import LLMFTWarning
-from lightning_llmft.core.terminal import say
-from lightning_llmft.core.text import printable
+from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.text import printable, say
 
 # Lightning's advice about things that the commands do on purpose.
 _NOISE = (

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from lightning_llmft.cli.run_folder import run_numbers
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.terminal import say
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.recovery.checkpoints import find_checkpoints, newest_good
+from lightning_llmft.text import say
 
 _NOTE, _NOTE_VERSION = "run.json", 1
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 
 def run_numbers(out: Path) -> list[int]:

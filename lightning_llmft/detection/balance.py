@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_llmft.detection.history import MINIMUM_VALUES, Deviation, Fitted, robust_level
-from lightning_llmft.detection.probes import Series
+from lightning_llmft.measure.stats import Series
 
 WHOLE_MODEL = "the whole model"
 # An equation counts as met within this share of the slopes, or exact ones would be infinitely strict.

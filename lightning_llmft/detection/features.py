@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_llmft.detection.balance import Balance
 from lightning_llmft.detection.history import Deviation, History
-from lightning_llmft.detection.probes import Series, Sizes
+from lightning_llmft.measure.stats import Series, Sizes
 
 # Raise this whenever a feature's name, order or meaning changes.
 FEATURE_VERSION = 1

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from lightning_llmft.detection.probes import Series
+from lightning_llmft.measure.stats import Series
 
 # Fewer values than this give no usable spread.
 MINIMUM_VALUES = 12

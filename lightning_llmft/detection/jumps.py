@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import times
-from lightning_llmft.detection.probes import Sizes
+from lightning_llmft.measure.stats import Sizes
+from lightning_llmft.records import Alarm
+from lightning_llmft.text import times
 
 _ALLOWED_GROWTH = 16.0
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import real_values
-from lightning_llmft.core.shards import is_allocated, local
+from lightning_llmft.pytorch.bits import real_values
+from lightning_llmft.pytorch.shards import is_allocated, local
 
 # BLAS counts elements in 32 bits.
 _LONGEST_DOT = 2**30

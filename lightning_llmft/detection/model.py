@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_llmft.core.errors import ConfigurationError
 from lightning_llmft.detection.features import FEATURE_VERSION, USUAL_EXCESS
+from lightning_llmft.errors import ConfigurationError
 
 MODEL_VERSION = 1
 SHIPPED = Path(__file__).with_name("model.txt")

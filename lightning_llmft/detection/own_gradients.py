@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import real_values
-from lightning_llmft.core.checksum import Checksums, checksums
-from lightning_llmft.core.parallel import Parallelism, on_own_gradient, put_first
-from lightning_llmft.core.pending import Pending
 from lightning_llmft.detection.measures import is_measurable, slope
+from lightning_llmft.measure.checksum import Checksums, checksums
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.pytorch.bits import real_values
+from lightning_llmft.pytorch.parallelism import Parallelism, on_own_gradient, put_first
 
 
 class OwnGradients:

@@ -5,8 +5,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,39 +13,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric
 
-from lightning_llmft.core.checksum import Checksums
-from lightning_llmft.core.compiled import compiled_modules
-from lightning_llmft.core.garbage import without_collections
-from lightning_llmft.core.outputs import main_output
-from lightning_llmft.core.parallel import Parallelism
-from lightning_llmft.core.pending import Pending, scalars
-from lightning_llmft.core.records import Mismatch
-from lightning_llmft.core.shards import local
-from lightning_llmft.core.state import Slot, plain_name, version_of
 from lightning_llmft.detection.measures import extremes, gradient_measures, largest, measurable
 from lightning_llmft.detection.own_gradients import OwnGradients
+from lightning_llmft.measure.garbage import without_collections
+from lightning_llmft.measure.pending import Pending, scalars
+from lightning_llmft.measure.stats import REDUCED, Series, Sizes, StepStats
+from lightning_llmft.pytorch.modules import compiled_modules, main_output, plain_name
+from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.pytorch.shards import local
+from lightning_llmft.pytorch.state import Slot, version_of
+from lightning_llmft.records import Mismatch
 
 # A type's lowest value masks a position, as minus infinity does. A flip hardly ever leads exactly there.
 _MASKS = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
-# The statistic of the gradients that will be applied, where those are not this rank's own.
-REDUCED = "reduced_max"
-
-
-class Series(NamedTuple):
-    """One statistic of many tensors."""
-
-    names: tuple[str, ...]
-    values: np.ndarray
-
-    def by_name(self) -> dict[str, float]:
-        return dict(zip(self.names, self.values.tolist(), strict=True))
-
-    def non_finite(self) -> list[str]:
-        return [self.names[index] for index in np.flatnonzero(~np.isfinite(self.values))]
-
-
-# Series by the name of their statistic.
-Sizes = dict[str, Series]
 
 
 class ProductChecks(Protocol):
@@ -65,61 +44,6 @@ class ProductChecks(Protocol):
 
     def allow(self, mismatches: list[Mismatch]) -> None:
         """These are small, and repeat."""
-
-
-class JobReading(NamedTuple):
-    """Over all ranks: the mean loss, whether every loss and gradient is finite, and a bound on gradient elements."""
-
-    loss: float | None
-    loss_is_finite: bool
-    is_finite: bool
-    gradient_bound: float
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one forward and backward pass over a window measured. Gradients are unscaled.
-
-    Attributes:
-        slopes: ⟨gradient, weight⟩ of each tensor: how the loss would change if that tensor were scaled.
-        arrivals: The names of this rank's own gradients, in the order of the backward pass.
-        own_sums: Their checksums, if they were taken.
-        job: Once the ranks have conferred. What counts as finite is then the same on all of them.
-    """
-
-    losses: list[float]
-    sizes: Sizes
-    slopes: Series
-    loss_scale: float | None
-    arrivals: tuple[str, ...] = ()
-    own_sums: list[Checksums] | None = None
-    mismatches: tuple[Mismatch, ...] = ()
-    job: JobReading | None = None
-
-    @property
-    def loss(self) -> float | None:
-        return sum(self.losses) / len(self.losses) if self.losses else None
-
-    @property
-    def loss_is_finite(self) -> bool:
-        return self.job.loss_is_finite if self.job else all(map(math.isfinite, self.losses))
-
-    @property
-    def applied(self) -> Series:
-        """The largest element of each gradient that the optimizer gets."""
-        return self.sizes.get(REDUCED, self.sizes["grad_max"])
-
-    @property
-    def is_finite(self) -> bool:
-        if self.job:
-            return self.job.is_finite
-        return self.loss_is_finite and not (self.sizes["grad_max"].non_finite() or self.applied.non_finite())
-
-    @property
-    def is_overflow(self) -> bool:
-        """Whether this is what a loss scaler provokes on purpose. Below a scale of 1 nothing is provoked."""
-        scaled = self.loss_scale is not None and self.loss_scale > 1
-        return scaled and self.loss_is_finite and not self.is_finite
 
 
 def measure_state(slots: Mapping[str, Slot], known: Mapping[str, Tensor]) -> Callable[[], Sizes]:
@@ -242,7 +166,7 @@ class Probes:
             self._losses.append(local(loss).detach().sum())
 
     @without_collections()
-    def read(self, weights: Mapping[str, Tensor], loss_scale: Tensor | None) -> Reading:
+    def read(self, weights: Mapping[str, Tensor], loss_scale: Tensor | None) -> StepStats:
         """The step's one host sync."""
         gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
         dense = measurable(gradients)
@@ -287,7 +211,7 @@ class Probes:
                 sizes[REDUCED] = Series(applied.names, applied.values / divisor)
         own_sums = [pending.result() for pending in self.own.sums] if self.own and self.own.thorough else None
         mismatches = tuple(checks.result()) if checks else ()
-        reading = Reading(
+        reading = StepStats(
             losses, sizes, Series(names, slopes), scale[0] if scale else None, arrivals, own_sums, mismatches
         )
         if self.products and not reading.is_overflow:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import times
 from lightning_llmft.detection.features import STATISTICS, Features, excesses
 from lightning_llmft.detection.history import Deviation
 from lightning_llmft.detection.model import Model
 from lightning_llmft.detection.scoring import Suspicion, is_scored
+from lightning_llmft.records import Alarm
+from lightning_llmft.text import times
 
 _NAMED_FEATURES = 3
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import times
 from lightning_llmft.detection.history import History
-from lightning_llmft.detection.probes import REDUCED, Sizes
+from lightning_llmft.measure.stats import REDUCED, Sizes
+from lightning_llmft.records import Alarm
+from lightning_llmft.text import times
 
 _WINDOW = 64
 # In powers of ten over the tensor's record, and over what this rank itself put in.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_llmft.core.records import Alarm
+from lightning_llmft.records import Alarm
 
 _WINDOW = 32
 # One high point is a hard batch. Two in a row are a rise; more are asked for while the baseline is thin.

@@ -1,8 +1,8 @@
 """Finding the attributes that user code changes, so that steps which run again see them as they were."""
 
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.recovery.side_state import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells, SideStateKeeper
+from lightning_llmft.text import listed
 
 
 class AttributeWatch:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_llmft.core.errors import UnsupportedSetup
-from lightning_llmft.core.records import Alarm
 from lightning_llmft.detection.features import Features
-from lightning_llmft.detection.probes import JobReading, Reading
 from lightning_llmft.detection.scoring import is_extreme
 from lightning_llmft.engine.blame import by_name
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.replicas import Replicas
+from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.stats import JobStats, StepStats
+from lightning_llmft.records import Alarm
 
 
 class _Tally(NamedTuple):
@@ -61,7 +61,7 @@ class Findings:
     failure: str | None = None
     alarm: Alarm | None = None
     is_extreme: bool = False
-    reading: Reading | None = None
+    reading: StepStats | None = None
     features: Features | None = None
     snapshots: int = 0
     cut_off: bool = False
@@ -83,7 +83,7 @@ class Council:
     """
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self._team = monitor, monitor.loop.team
+        self._monitor, self._collectives = monitor, monitor.loop.collectives
         self.replicas = Replicas(monitor.loop, monitor.sink, monitor.guard)
         self.damage: list[str] = []
         self.failure: str | None = None
@@ -94,7 +94,7 @@ class Council:
 
     def begin(self) -> None:
         """The first seal is taken. No snapshot is older, so what differs now cannot be repaired."""
-        if self._team.sums([self.replicas.digest()])[0]:
+        if self._collectives.sums([self.replicas.digest()])[0]:
             self.replicas.set_apart(list(self.replicas.compare()), meant=True)
 
     def announce(self, alarm: Alarm) -> None:
@@ -102,7 +102,7 @@ class Council:
         self._notices.append(alarm)
 
     def confer(self, attempt: Attempt | None = None, *, snapshot: bool = False, cut_off: bool = False) -> Findings:
-        monitor, team = self._monitor, self._team
+        monitor, collectives = self._monitor, self._collectives
         reading = attempt.reading if attempt else None
         features, alarm = monitor.assess(monitor.loop.step, reading) if reading else (None, None)
         is_origin = bool(
@@ -121,8 +121,8 @@ class Council:
             pauses=self.wants_pause,
             **(_terms(reading) if reading else {}),
         )
-        tally = _Tally(*team.sums(own))
-        if tally.readings not in (0, team.size):
+        tally = _Tally(*collectives.sums(own))
+        if tally.readings not in (0, collectives.size):
             raise UnsupportedSetup(
                 f"The ranks are out of step at step {monitor.loop.step}: some train while others validate or save. "
                 "Every rank must make the same calls, on equally many batches."
@@ -130,7 +130,7 @@ class Council:
         self.editing_ranks, self.pause_is_agreed = int(tally.edits), tally.pauses > 0
         if reading:
             loss = tally.loss / tally.losses if tally.losses else None
-            job = JobReading(loss, not tally.bad_losses, not tally.bad_steps, tally.gradient_bound)
+            job = JobStats(loss, not tally.bad_losses, not tally.bad_steps, tally.gradient_bound)
             reading = replace(reading, job=job)
         findings = Findings(
             reading=reading, features=features, snapshots=int(tally.snapshots), cut_off=tally.cut_offs > 0
@@ -146,11 +146,11 @@ class Council:
         return findings
 
     def _merge(self, findings: Findings, own: _Report) -> Findings:
-        reports = self._team.gather(own)
+        reports = self._collectives.gather(own)
         changed = by_name([report.changed for report in reports])
         self._monitor.blame.note_damage(changed)
         notices = [self._seen_by(rank, alarm) for rank, report in enumerate(reports) for alarm in report.notices]
-        for notice in notices if self._team.is_alone else notices[:1]:
+        for notice in notices if self._collectives.is_alone else notices[:1]:
             self._monitor.sink.alarm(notice, show=True)
         # The reduce spreads a fault to every rank, so the one that made it speaks first.
         alarms = [
@@ -174,15 +174,15 @@ class Council:
         )
 
     def _seen_by(self, rank: int, alarm: Alarm) -> Alarm:
-        if self._team.is_alone or alarm.kind == "sustained_rise":  # of the mean over the ranks
+        if self._collectives.is_alone or alarm.kind == "sustained_rise":  # of the mean over the ranks
             return alarm
         return replace(alarm, rank=rank, reason=self._of_rank(rank, alarm.reason))
 
     def _of_rank(self, rank: int, text: str) -> str:
-        return text if self._team.is_alone else f"on rank {rank}, {text}"
+        return text if self._collectives.is_alone else f"on rank {rank}, {text}"
 
 
-def _terms(reading: Reading) -> dict[str, float]:
+def _terms(reading: StepStats) -> dict[str, float]:
     return {
         "readings": 1,
         "losses": reading.loss is not None,
@@ -193,5 +193,5 @@ def _terms(reading: Reading) -> dict[str, float]:
     }
 
 
-def _made_non_finite(reading: Reading) -> bool:
+def _made_non_finite(reading: StepStats) -> bool:
     return not all(np.isfinite(reading.losses)) or bool(reading.sizes["grad_max"].non_finite())

@@ -4,12 +4,12 @@ from collections import Counter
 
 from torch import Tensor
 
-from lightning_llmft.core.bits import differ_by_single_bits, words
-from lightning_llmft.core.checksum import checksum
-from lightning_llmft.core.shards import local
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.replicas import Replicas
+from lightning_llmft.measure.checksum import checksum
+from lightning_llmft.pytorch.bits import differ_by_single_bits, words
+from lightning_llmft.pytorch.shards import local
 
 # Arithmetic changes a whole tensor, and a fault hardly ever more than this share of it.
 _LARGEST_FAULT = 0.01
@@ -17,17 +17,17 @@ _LARGEST_FAULT = 0.01
 
 def deliberate_edits(monitor: Monitor, journal: Journal, replicas: Replicas, names: list[str]) -> list[str]:
     """Tensors that only some replicas edited, and in no way like a fault: an average kept on rank 0, say."""
-    team, slots = monitor.loop.team, monitor.loop.state.slots()
+    collectives, slots = monitor.loop.collectives, monitor.loop.state.slots()
     own = {name for _, values in journal.open_edits() for name in values.copies if name in names}
-    everyone, found = team.gather(own), []
+    everyone, found = collectives.gather(own), []
     for name in (name for name in names if any(name in edited for edited in everyone)):
         value = local(slots[name].tensor).detach().cpu() if name in slots else None
         source = next((rank for rank in replicas.group_of(name) if name not in everyone[rank]), None)
-        for sender in sorted(team.union([] if source is None else [source])):
-            unedited = team.broadcast(value, sender)
+        for sender in sorted(collectives.union([] if source is None else [source])):
+            unedited = collectives.broadcast(value, sender)
             if sender == source and name in own and not _looks_like_a_fault(unedited, value):
                 found.append(name)
-    return team.union(found)
+    return collectives.union(found)
 
 
 def _looks_like_a_fault(before: Tensor | None, after: Tensor | None) -> bool:
@@ -42,22 +42,22 @@ def reconcile_edits(monitor: Monitor, journal: Journal, replicas: Replicas, name
 
     Returns the tensors whose edits this rank has replaced.
     """
-    team, gaps = monitor.loop.team, journal.open_edits()
+    collectives, gaps = monitor.loop.collectives, journal.open_edits()
     held = {name: [(gap, one.copies[name]) for gap, one in gaps if name in one.copies] for name in names}
-    edited = team.union(name for name in names if held[name])
-    everyone = team.gather({name: tuple(checksum(copy) for _, copy in held[name]) for name in edited})
+    edited = collectives.union(name for name in names if held[name])
+    everyone = collectives.gather({name: tuple(checksum(copy) for _, copy in held[name]) for name in edited})
     replaced = []
     for name in edited:
         made = {rank: everyone[rank][name] for rank in replicas.group_of(name)}
         votes = Counter(made.values())
         tied = [edit for edit, count in votes.items() if count == max(votes.values())]
         winner = tied[0] if len(tied) == 1 else () if () in tied else None
-        loses = winner is not None and made[team.rank] != winner
+        loses = winner is not None and made[collectives.rank] != winner
         source = next(rank for rank, edit in made.items() if edit == winner) if loses else None
-        sources = team.gather(source)
+        sources = collectives.gather(source)
         monitor.blame.note_ranks([rank for rank, one in enumerate(sources) if one is not None])
         for sender in sorted({one for one in sources if one is not None}):
-            copies = team.broadcast(held[name], sender)
+            copies = collectives.broadcast(held[name], sender)
             if sender == source:
                 journal.replace_edits(name, copies, monitor.loop.state)
                 replaced.append(name)

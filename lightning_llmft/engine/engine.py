@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import counted, listed
 from lightning_llmft.detection.jumps import find_jump
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.recoverer import Recoverer, RecoveryAbandoned
 from lightning_llmft.engine.watcher import Watcher
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.records import Alarm
+from lightning_llmft.text import counted, listed
 
 
 class Engine:
@@ -36,7 +36,7 @@ class Engine:
         self._busy = False
         self._halted = False
         self._step = 0
-        self._applied: Reading | None = None
+        self._applied: StepStats | None = None
         self._edited: set[str] = set()
 
     @property
@@ -119,7 +119,7 @@ class Engine:
                 was_open = self._gap_is_open
                 self._loop.parallelism.reshard()
                 self._verify()
-                if not self._loop.team.is_alone:
+                if not self._loop.collectives.is_alone:
                     self.responder.review()
                 if user_code_follows or was_open:
                     self._open_gap()
@@ -165,7 +165,7 @@ class Engine:
                 self._close_gap()
             else:
                 self.council.damage += self._guard.start_check()()
-        if self._loop.team.is_alone:
+        if self._loop.collectives.is_alone:
             self.responder.review()
 
     def _note_others_edits(self) -> None:

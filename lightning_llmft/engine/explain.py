@@ -1,9 +1,9 @@
 """A verdict in plain words."""
 
-from lightning_llmft.core.records import Action, Verdict
-from lightning_llmft.core.text import counted, listed
 from lightning_llmft.engine.rollback import Outcome
+from lightning_llmft.records import Action, Verdict
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence, decide
+from lightning_llmft.text import counted, listed
 
 
 def verdict(evidence: Evidence, outcome: Outcome | None, seconds: float, place: str, unregistered: list[str]) -> str:

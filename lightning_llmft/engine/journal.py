@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_llmft.core.state import TrainingState
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.seal import Seal, Values
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.state import TrainingState
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import Cell, Cells, SideState
 
@@ -41,7 +41,7 @@ class Step:
     number: int
     micro_batches: list[MicroBatch] = field(default_factory=list)
     own_values: Values | None = None
-    reading: Reading | None = None
+    reading: StepStats | None = None
     seal: Seal | None = None
     skipped: bool = False
 

@@ -5,12 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_llmft.core.products import described
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import listed
 from lightning_llmft.detection.features import FeatureHistory, Features
 from lightning_llmft.detection.jumps import find_jump
-from lightning_llmft.detection.probes import Probes, ProductChecks, Reading
+from lightning_llmft.detection.probes import Probes, ProductChecks
 from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
@@ -18,7 +15,11 @@ from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.engine.blame import Blame
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.seal import Seal, StateGuard
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.products import described
+from lightning_llmft.records import Alarm
 from lightning_llmft.recovery.checkpoints import disown_checkpoint
+from lightning_llmft.text import listed
 
 # More than are saved within the reach of a rollback.
 _CHECKPOINTS_KEPT = 256
@@ -28,7 +29,7 @@ _CHECKPOINTS_KEPT = 256
 class Attempt:
     """One pass over a window: its statistics, and the state tensors that changed behind the optimizer."""
 
-    reading: Reading
+    reading: StepStats
     changed: list[str]
 
 
@@ -59,7 +60,7 @@ class Monitor:
         self.probes = Probes(loop.state.model, loop.parallelism, products)
         self.blame = Blame(loop)
         self.reduced = ReducedWatch()
-        scorer.share_among(loop.team.size)
+        scorer.share_among(loop.collectives.size)
         self._history = history
         self._watch = watch
         self._scorer = scorer
@@ -74,7 +75,7 @@ class Monitor:
         reading = self.probes.read(self.loop.state.trained(), self.loop.loss_scale())
         return Attempt(reading, changed())
 
-    def assess(self, step: int, reading: Reading) -> tuple[Features, Alarm | None]:
+    def assess(self, step: int, reading: StepStats) -> tuple[Features, Alarm | None]:
         features = self._history.extract(reading.sizes | self.guard.seal.sizes(), reading.slopes)
         alarm: Alarm | None
         if reading.mismatches and reading.is_finite:
@@ -90,17 +91,17 @@ class Monitor:
             self.sink.features(step, features, alarm)
         return features, alarm
 
-    def accept(self, step: int, features: Features, reading: Reading) -> None:
+    def accept(self, step: int, features: Features, reading: StepStats) -> None:
         if reading.is_finite:
             self._history.accept(step, features)
             self.reduced.accept(step, reading.sizes)
 
-    def calibrate(self, step: int, features: Features, reading: Reading, alarm: Alarm | None) -> None:
+    def calibrate(self, step: int, features: Features, reading: StepStats, alarm: Alarm | None) -> None:
         """For a step in which no fault was confirmed. ``alarm`` is the job's, so all ranks keep one threshold."""
         if reading.is_finite and not (alarm and alarm.severe):
             self._scorer.learn(step, features.values, alarmed=alarm is not None)
 
-    def watch_loss(self, step: int, reading: Reading) -> None:
+    def watch_loss(self, step: int, reading: StepStats) -> None:
         loss = reading.job.loss if reading.job else reading.loss
         self._rise = None if loss is None else self._watch.observe(step, loss)
 
@@ -108,7 +109,7 @@ class Monitor:
     def has_rise(self) -> bool:
         return self._rise is not None
 
-    def note_update(self, step: int, before: Seal, after: Seal, reading: Reading) -> None:
+    def note_update(self, step: int, before: Seal, after: Seal, reading: StepStats) -> None:
         """Leaves the update to be judged at the next host sync, whenever that is."""
         rates = [group.get("lr") for group in self.loop.state.parameter_groups()]
 
@@ -140,7 +141,7 @@ class Monitor:
         for path in [path for path, saved_at in self._checkpoints.items() if saved_at > step]:
             del self._checkpoints[path]
             message = f"{path} was saved after step {step}, which has proved wrong. No restart will use it."
-            if self.loop.team.rank == 0:
+            if self.loop.collectives.rank == 0:
                 disown_checkpoint(path, message)
             self.sink.event("checkpoint_wrong", message, checkpoint=str(path))
         self._history.forget_since(step)
@@ -150,7 +151,7 @@ class Monitor:
         self._find_jump = self._jump = self._rise = None
 
 
-def non_finite_alarm(step: int, reading: Reading) -> Alarm:
+def non_finite_alarm(step: int, reading: StepStats) -> Alarm:
     if not all(map(math.isfinite, reading.losses)):
         reason = f"the loss was {reading.loss}"
     elif own := reading.sizes["grad_max"].non_finite():

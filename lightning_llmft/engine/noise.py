@@ -46,7 +46,7 @@ class Noise:
 
     def explains(self, fingerprints: Sequence[Fingerprint]) -> bool:
         """Whether attempts that all differ do so by noise alone. If so, the tolerance grows to fit."""
-        noise = max(self._loop.team.gather(measure_noise(fingerprints)))
+        noise = max(self._loop.collectives.gather(measure_noise(fingerprints)))
         if noise > _LARGEST_NOISE or not self._is_possible():
             return False
         self._tolerate(noise)
@@ -60,7 +60,7 @@ class Noise:
 
     def _is_possible(self) -> bool:
         # An accelerator picks kernels by shape, so one that repeated a step need not repeat the next.
-        may_vary = self._loop.team.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
+        may_vary = self._loop.collectives.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
         return may_vary or self.is_present or not self.is_measured
 
     def _tolerate(self, noise: float) -> None:

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from lightning_llmft.core.parallel import Parallelism
-from lightning_llmft.core.records import Alarm, Incident
-from lightning_llmft.core.state import TrainingState
-from lightning_llmft.core.team import Team
 from lightning_llmft.detection.features import Features
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.pytorch.state import TrainingState
+from lightning_llmft.records import Alarm, Incident
 from lightning_llmft.recovery.side_state import Sources
 
 # Gets a micro-batch's loss, and whether an update comes next. Returns whether that update may go ahead.
@@ -23,7 +23,7 @@ class Loop(Protocol):
 
     state: TrainingState
     sources: Sources
-    team: Team
+    collectives: Collectives
     parallelism: Parallelism
 
     @property

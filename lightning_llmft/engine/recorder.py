@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from lightning_llmft.core.checksum import Checksums, checksums
-from lightning_llmft.core.errors import UnsupportedSetup
-from lightning_llmft.core.phases import phase
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.council import Findings
 from lightning_llmft.engine.journal import Journal, MicroBatch, Step
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.seal import PARAMETER_GROUPS, Values
+from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.io.phases import phase
+from lightning_llmft.measure.checksum import Checksums, checksums
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import NOTHING, SideStateKeeper
 from lightning_llmft.recovery.snapshots import Snapshots
+from lightning_llmft.text import listed
 
 # Retained batches may take this much, or as much as a snapshot, before the next snapshot is taken early.
 _JOURNAL_BYTES = 256_000_000
@@ -67,7 +67,7 @@ class Recorder:
         self.cuts_off = self._attributes.note_snapshot() or self.cut_off
         self.is_unconfirmed, self.cut_off, self._is_asked_for = True, False, False
         self._sink.count("snapshots")
-        if self._loop.team.is_alone:
+        if self._loop.collectives.is_alone:
             self._journal.edits = []
             self._confirm(self.cuts_off)
 
@@ -76,7 +76,7 @@ class Recorder:
         if not findings.snapshots:
             return None
         doubtful = (findings.diverged or findings.late) and len(kept) > 1
-        if findings.snapshots == self._loop.team.size and not doubtful:
+        if findings.snapshots == self._loop.collectives.size and not doubtful:
             return self._confirm(findings.cut_off)
         if self.is_unconfirmed:
             self._snapshots.drop(kept[-1])

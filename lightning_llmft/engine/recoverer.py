@@ -10,10 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lightning_llmft.core.errors import LLMFTWarning, UnsupportedSetup
-from lightning_llmft.core.records import BEYOND_ROUND_OFF, Action, Alarm, Verdict
-from lightning_llmft.core.text import listed
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine import explain
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.council import Findings
@@ -28,11 +24,15 @@ from lightning_llmft.engine.rollback import Outcome, Rollback
 from lightning_llmft.engine.second_opinion import SecondOpinion
 from lightning_llmft.engine.verdicts import Verdicts
 from lightning_llmft.engine.watcher import Watcher
+from lightning_llmft.errors import LLMFTWarning, UnsupportedSetup
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.records import BEYOND_ROUND_OFF, Action, Alarm, Verdict
 from lightning_llmft.recovery.side_state import SideStateKeeper
 from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
 from lightning_llmft.recovery.stores import Store, open_store
 from lightning_llmft.recovery.strikes import Strikes
 from lightning_llmft.recovery.verdict import Evidence, decide
+from lightning_llmft.text import listed
 
 SKIP_WINDOW = 100
 
@@ -61,12 +61,12 @@ class Recoverer(Watcher):
         super().__init__(monitor)
         self._options = options
         self._journal = journal = Journal()
-        self._team = team = self.loop.team
-        self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track, team.device)
-        self.store: Store = team.together(
-            functools.partial(open_store, options.snapshot_dir, options.max_host_bytes, team.neighbours())
+        self._collectives = collectives = self.loop.collectives
+        self._side = side = SideStateKeeper(self.loop.state.model, self.loop.sources, options.track, collectives.device)
+        self.store: Store = collectives.together(
+            functools.partial(open_store, options.snapshot_dir, options.max_host_bytes, collectives.neighbours())
         )
-        self.snapshots = snapshots = Snapshots(self.loop.state, self.store, team)
+        self.snapshots = snapshots = Snapshots(self.loop.state, self.store, collectives)
         self._attributes = attributes = AttributeWatch(self.loop, self.sink, side)
         self.rerunner = rerunner = Rerunner(monitor, journal, side, attributes)
         self._noise = noise = Noise(self.loop, self.sink)
@@ -74,7 +74,7 @@ class Recoverer(Watcher):
         self._replay = Replay(monitor, journal, snapshots, rerunner, noise)
         self._rollback = Rollback(monitor, journal, snapshots, rerunner, noise)
         self._second_opinion = SecondOpinion(monitor, journal, side, rerunner, noise)
-        self.strikes = Strikes(options.strike_log, options.max_strikes, team)
+        self.strikes = Strikes(options.strike_log, options.max_strikes, collectives)
         self._verdicts = Verdicts(monitor, self.strikes)
         self._skips: deque[int] = deque(maxlen=options.max_skips + 1)
         self._edits_recur = False
@@ -105,8 +105,8 @@ class Recoverer(Watcher):
         self._recorder.open_gap()
 
     def close_gap(self, edits: list[str], flips: list[str]) -> None:
-        self._recorder.note_gap(edits, rollback_follows=bool(flips) or not self._team.is_alone)
-        if not self._team.is_alone:
+        self._recorder.note_gap(edits, rollback_follows=bool(flips) or not self._collectives.is_alone)
+        if not self._collectives.is_alone:
             if spoilt := [name for name in edits if name in self.council.damage]:
                 self.guard.trusted = False
                 self.council.failure = f"your code edited {listed(spoilt)}, which was damaged."
@@ -127,12 +127,12 @@ class Recoverer(Watcher):
     def close(self) -> None:
         self.snapshots.close()
 
-    def judge(self, attempt: Attempt) -> Reading | None:
+    def judge(self, attempt: Attempt) -> StepStats | None:
         self._verdicts.start_clock()
         self.snapshots.finish_copies()
         self._attributes.learn()
         reading, skip = self._settle(attempt)
-        self._edits_recur = not self._team.is_alone and self.council.editing_ranks > 0
+        self._edits_recur = not self._collectives.is_alone and self.council.editing_ranks > 0
         step = self._journal.current
         assert step is not None
         step.reading, step.skipped = reading, skip
@@ -154,7 +154,9 @@ class Recoverer(Watcher):
     def _mend(self, findings: Findings) -> Attempt | None:
         """Answers the gravest finding about the state. The next meeting brings up what is left."""
         if findings.failure:
-            self.guard.trusted = self._team.all(self.guard.trusted) and not (findings.changed or findings.diverged)
+            self.guard.trusted = self._collectives.all(self.guard.trusted) and not (
+                findings.changed or findings.diverged
+            )
             self._give_up(f"step {self.loop.step}: {findings.failure}", None)
         if findings.changed:
             return self._repair(findings.changed)
@@ -164,7 +166,7 @@ class Recoverer(Watcher):
         self.monitor.dismiss(findings.late)
         return self._follow_up(findings.late)
 
-    def _settle(self, attempt: Attempt) -> tuple[Reading, bool]:
+    def _settle(self, attempt: Attempt) -> tuple[StepStats, bool]:
         """Every rollback ends in a new attempt, which is judged from the top like the first."""
         step, audit, was_measured = self.loop.step, self._is_audit_due(), self._noise.is_measured
         reported = examined = confirmed = asked = False
@@ -190,7 +192,7 @@ class Recoverer(Watcher):
                 findings = self._confer(attempt)
             elif alarm and alarm.kind == "matmul":
                 # A wrong product need not reach the gradients: its token may have no label.
-                if not self._team.any(attempt.reading.mismatches):
+                if not self._collectives.any(attempt.reading.mismatches):
                     faulty = confirmed = True
                     self.monitor.blame.note_ranks([alarm.rank or 0])
                     self._conclude(step, alarm.reason, Evidence(one_differs=True))
@@ -229,15 +231,15 @@ class Recoverer(Watcher):
         return reading, False
 
     @staticmethod
-    def _kept(attempt: Attempt, findings: Findings) -> Reading:
+    def _kept(attempt: Attempt, findings: Findings) -> StepStats:
         assert findings.reading is not None
         return replace(attempt.reading, job=findings.reading.job)
 
-    def _overflow_alarm(self, suspect: Reading) -> Alarm:
+    def _overflow_alarm(self, suspect: StepStats) -> Alarm:
         ranks = self.monitor.blame.peek()
-        return self._team.broadcast(non_finite_alarm(self.loop.step, suspect), ranks[0] if ranks else 0)
+        return self._collectives.broadcast(non_finite_alarm(self.loop.step, suspect), ranks[0] if ranks else 0)
 
-    def _settle_mismatch(self, alarm: Alarm, reading: Reading) -> None:
+    def _settle_mismatch(self, alarm: Alarm, reading: StepStats) -> None:
         """A product missed its checksum in a replay too. No batch can cause that."""
         if alarm.score > BEYOND_ROUND_OFF:
             self.monitor.blame.note_ranks([alarm.rank or 0])
@@ -255,15 +257,15 @@ class Recoverer(Watcher):
 
     def _find_start_of_step(self) -> None:
         """An attribute that changed unnoticed is known only at the snapshot. Running from there recovers it."""
-        if self._team.any(self._attributes.learn_late()):
+        if self._collectives.any(self._attributes.learn_late()):
             self._examine_from(None, self.loop.step, "earlier steps were run again for a replay")
 
-    def _skip(self, alarm: Alarm, reading: Reading) -> None:
+    def _skip(self, alarm: Alarm, reading: StepStats) -> None:
         assert self._journal.current is not None
         labels = [micro_batch.label for micro_batch in self._journal.current.micro_batches]
         if len(labels) == len(reading.losses) and not np.isfinite(reading.losses).all():
             labels = [label for label, loss in zip(labels, reading.losses, strict=True) if not np.isfinite(loss)]
-        labels = self._team.broadcast(labels, alarm.rank or 0)
+        labels = self._collectives.broadcast(labels, alarm.rank or 0)
         self._skips.append(alarm.step)
         recent = sum(step > alarm.step - SKIP_WINDOW for step in self._skips)
         evidence = Evidence(step_is_finite=False, skips_left=recent <= self._options.max_skips)
@@ -306,7 +308,9 @@ class Recoverer(Watcher):
 
     def _follow_up(self, alarm: Alarm) -> Attempt | None:
         """Answers an alarm about steps whose updates are already applied."""
-        finite = self._team.all(all(np.isfinite(series.values).all() for series in self.guard.seal.sizes().values()))
+        finite = self._collectives.all(
+            all(np.isfinite(series.values).all() for series in self.guard.seal.sizes().values())
+        )
         finite = finite or alarm.kind != "state_jump" or np.isfinite(alarm.score)
         # With noise, past steps never come out the same. Only an absurd value is evidence enough to go back.
         comparable = not self._noise.is_present or (alarm.kind == "state_jump" and alarm.score > 1e3)
@@ -369,7 +373,7 @@ class Recoverer(Watcher):
                 self._recorder.snapshot()
             except (OSError, UnsupportedSetup) as error:
                 self.council.failure = f"no snapshot could be taken. {error}"
-                if self._team.is_alone:
+                if self._collectives.is_alone:
                     self.review()
 
     def _conclude(self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None = None) -> None:
@@ -404,8 +408,8 @@ class Recoverer(Watcher):
         elif snapshot := self._rollback.restore(outcome.start if outcome else None):
             steps = journal.since(snapshot.step) + steps
             # A stuck bit does not take the restored value. Of whole replicas, only rank 0's is saved.
-            is_saved = self._team.rank == 0 or not self.loop.parallelism.has_whole_replicas
-            self.guard.trusted = self._team.all(not is_saved or self.snapshots.is_live(snapshot))
+            is_saved = self._collectives.rank == 0 or not self.loop.parallelism.has_whole_replicas
+            self.guard.trusted = self._collectives.all(not is_saved or self.snapshots.is_live(snapshot))
         else:
             return
         if steps:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_llmft.core.errors import UnsupportedSetup
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.noise import Noise
 from lightning_llmft.engine.rerun import Rerunner
+from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.snapshots import Snapshots
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence
+from lightning_llmft.text import listed
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Replay:
     def __init__(
         self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
     ) -> None:
-        self._monitor, self._team = monitor, monitor.loop.team
+        self._monitor, self._collectives = monitor, monitor.loop.collectives
         self._journal = journal
         self._snapshots = snapshots
         self._rerunner = rerunner
@@ -65,13 +65,13 @@ class Replay:
     def _agreements(self, fingerprints: list[Fingerprint]) -> list[bool]:
         """Whether the last attempt agrees with each earlier one, on every rank."""
         *earlier, last = fingerprints
-        dissent = self._team.sums([not last.agrees(other, self._noise.tolerance) for other in earlier])
+        dissent = self._collectives.sums([not last.agrees(other, self._noise.tolerance) for other in earlier])
         return [not count for count in dissent]
 
     def _run_again(self) -> Attempt:
         step = self._journal.current
         assert step is not None and step.own_values is not None
-        if not self._team.any(step.has_edits_within):
+        if not self._collectives.any(step.has_edits_within):
             step.own_values.put_back()
             return self._rerunner.window(rewind=True)
         # The values from before the edits exist only in a snapshot.
@@ -91,11 +91,13 @@ class Replay:
     def _conclude_self_test(self, vote: Vote, fingerprints: list[Fingerprint]) -> None:
         moved = self._rerunner.moved_generators
         # A generator that leaves the loss alone and moves the gradient by round-off is as good as noise.
-        is_noise = self._noise.is_present and self._team.all(fingerprints[-1].has_same_losses(fingerprints[-2]))
+        is_noise = self._noise.is_present and self._collectives.all(fingerprints[-1].has_same_losses(fingerprints[-2]))
         if vote.evidence.no_two_agree or (moved and not is_noise):
             raise self_test_failure("forward and backward pass", moved)
         reading = vote.attempt.reading
-        self._noise.is_measured = self._team.all(reading.is_finite) and self._team.any(reading.sizes["grad_max"].names)
+        self._noise.is_measured = self._collectives.all(reading.is_finite) and self._collectives.any(
+            reading.sizes["grad_max"].names
+        )
 
 
 def self_test_failure(part: str, generators: list[str]) -> UnsupportedSetup:

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from lightning_llmft.core.checksum import Checksums
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.seal import StateGuard
+from lightning_llmft.measure.checksum import Checksums
+from lightning_llmft.text import listed
 
 # Small enough that sums over two million ranks stay exact in a float64.
 _DIGEST_RANGE = 2**32
@@ -20,14 +20,14 @@ class Replicas:
     """
 
     def __init__(self, loop: Loop, sink: Sink, guard: StateGuard) -> None:
-        self._loop, self._sink, self._guard, self._team = loop, sink, guard, loop.team
+        self._loop, self._sink, self._guard, self._collectives = loop, sink, guard, loop.collectives
         self.updates = 0
         self._apart: set[str] = set()
         self._partial: set[str] = set()
         weights = {name: slot.tensor for name, slot in loop.state.model_slots().items() if slot.kind == "parameter"}
-        key_of, device = loop.parallelism.replica_key, self._team.device
+        key_of, device = loop.parallelism.replica_key, self._collectives.device
         keys = {name: key for name, weight in weights.items() if (key := key_of(name, weight, device))}
-        layouts = self._team.gather(dict(keys.values()))
+        layouts = self._collectives.gather(dict(keys.values()))
         peers = {
             (kind, part): tuple(rank for rank, layout in enumerate(layouts) if layout.get(kind) == part)
             for kind, part in set(keys.values())
@@ -45,13 +45,13 @@ class Replicas:
         for name, value in self._guard.sums.items() if self._groups else ():
             if group := self.group_of(name):
                 # By id, since hashing a group takes as long as it has ranks.
-                totals[id(group), 1 - len(group) if self._team.rank == group[0] else 1] += value
+                totals[id(group), 1 - len(group) if self._collectives.rank == group[0] else 1] += value
         return sum(total % _DIGEST_RANGE * weight for (_, weight), total in totals.items())
 
     def compare(self) -> dict[str, list[int]]:
         """The tensors on which replicas disagree, each with the ranks that a majority outvotes."""
         own = {name: value for name, value in self._guard.sums.items() if self.group_of(name)}
-        everyone: list[Checksums] = self._team.gather(own)
+        everyone: list[Checksums] = self._collectives.gather(own)
         mine = []
         for name in own:
             values = {rank: everyone[rank].get(name) for rank in self.group_of(name)}
@@ -60,7 +60,7 @@ class Replicas:
                 losers = [rank for rank, value in values.items() if value != common]
                 mine.append((name, tuple(losers) if 2 * votes > len(values) else (), None in values.values()))
         found: dict[str, list[int]] = {}
-        for name, outvoted, is_partial in self._team.union(mine):
+        for name, outvoted, is_partial in self._collectives.union(mine):
             found.setdefault(name, []).extend(outvoted)
             if is_partial:
                 self._partial.add(name)

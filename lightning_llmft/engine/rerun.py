@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_llmft.core.team import Team
-from lightning_llmft.detection.probes import Reading, Sizes
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.journal import Journal, Step
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.ports import AfterBackward
 from lightning_llmft.engine.seal import Seal, Values
+from lightning_llmft.measure.stats import Sizes, StepStats
+from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.side_state import NOTHING, Cell, SideState, SideStateKeeper
 
@@ -37,14 +37,14 @@ class Trace:
     Each comparison is a collective, and gives the same answer on every rank.
     """
 
-    team: Team
-    results: list[tuple[Reading, Seal]] = field(default_factory=list)
+    collectives: Collectives
+    results: list[tuple[StepStats, Seal]] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     turned_non_finite: bool = False
 
     @classmethod
-    def recorded(cls, team: Team, steps: list[Step]) -> "Trace":
-        return cls(team, [(step.reading, step.seal) for step in steps if step.reading and step.seal])
+    def recorded(cls, collectives: Collectives, steps: list[Step]) -> "Trace":
+        return cls(collectives, [(step.reading, step.seal) for step in steps if step.reading and step.seal])
 
     def differs_here(self, other: "Trace", index: int) -> bool:
         """On this rank alone."""
@@ -52,19 +52,21 @@ class Trace:
 
     def first_difference(self, other: "Trace") -> int | None:
         indices = range(min(len(self.results), len(other.results)))
-        return self.team.least(next((index for index in indices if self.differs_here(other, index)), None))
+        return self.collectives.least(next((index for index in indices if self.differs_here(other, index)), None))
 
     def first_excess(self, other: "Trace", factor: float) -> int | None:
         indices = range(min(len(self.results), len(other.results)))
-        return self.team.least(next((i for i in indices if self._excess(other, i, by_tensor=False) > factor), None))
+        return self.collectives.least(
+            next((i for i in indices if self._excess(other, i, by_tensor=False) > factor), None)
+        )
 
     def excess_over(self, other: "Trace", index: int) -> float:
         """By what factor this trace's magnitudes exceed the other's at one step. Faults that matter inflate."""
-        return max(self.team.gather(self._excess(other, index, by_tensor=True)))
+        return max(self.collectives.gather(self._excess(other, index, by_tensor=True)))
 
     def is_worse_than(self, other: "Trace") -> bool:
         """Whether this trace shows damage that the other does not, as opposed to merely other bits."""
-        return self.team.any(any(self._is_worse_at(other, index) for index in range(len(self.results))))
+        return self.collectives.any(any(self._is_worse_at(other, index) for index in range(len(self.results))))
 
     def _is_worse_at(self, other: "Trace", index: int) -> bool:
         mine, theirs = self.results[index], other.results[index]
@@ -91,7 +93,7 @@ def _excess(mine: Sizes, theirs: Sizes, *, by_tensor: bool) -> float:
     return float(max(factors))
 
 
-def _sizes(reading: Reading, seal: Seal) -> Sizes:
+def _sizes(reading: StepStats, seal: Seal) -> Sizes:
     return reading.sizes | seal.sizes()
 
 
@@ -128,7 +130,7 @@ class Rerunner:
         self._loop.parallelism.reshard()
         with self._loop.reexecuting():
             yield
-        self.moved_generators = self._loop.team.union(
+        self.moved_generators = self._loop.collectives.union(
             name for name, now in side.private_generators().items() if generators.get(name, now) != now
         )
         if not self._guard.trusted:
@@ -153,7 +155,7 @@ class Rerunner:
 
     def past(self, steps: list[Step], *, to_the_end: bool = False) -> Trace:
         """Runs ``steps`` with their updates. The tensors must be as they were before the first."""
-        trace = Trace(self._loop.team)
+        trace = Trace(self._loop.collectives)
         self._guard.reseal()
         for step in steps:
             attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
@@ -164,7 +166,7 @@ class Rerunner:
             self._monitor.sink.count("rerun_steps")
             trace.damaged = attempt.changed
             was_finite = step.reading and step.reading.is_finite
-            trace.turned_non_finite = self._loop.team.any(was_finite and not attempt.reading.is_finite)
+            trace.turned_non_finite = self._loop.collectives.any(was_finite and not attempt.reading.is_finite)
             if (trace.damaged or trace.turned_non_finite) and not to_the_end:
                 break
         return trace
@@ -175,7 +177,7 @@ class Rerunner:
         self._monitor.sink.count("replays")
         return self._run(self._journal.current, rewind=rewind, update=False)
 
-    def borrowed_window(self, borrowed: list[Borrowed]) -> Reading:
+    def borrowed_window(self, borrowed: list[Borrowed]) -> StepStats:
         """Runs another rank's batches in place of the open window's, and leaves the journal as it is."""
         step, probes = self._journal.current, self._monitor.probes
         assert step is not None and step.own_values is not None
@@ -190,7 +192,7 @@ class Rerunner:
         for own, other in zip(step.micro_batches, borrowed, strict=True):
             self._side.restore(own.side)
             self._side.set_generators(other.generators)
-            self._pass(other.batch.fresh_copy(self._loop.team.device), own.context, after_backward)
+            self._pass(other.batch.fresh_copy(self._loop.collectives.device), own.context, after_backward)
         return probes.read(self._loop.state.trained(), self._loop.loss_scale())
 
     def _pass(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:

@@ -7,18 +7,18 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import differ_by_single_bits, real_values
-from lightning_llmft.core.checksum import Checksums
-from lightning_llmft.core.shards import local
-from lightning_llmft.core.state import Slot, version_of
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine.journal import Journal, Step
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.noise import Noise
 from lightning_llmft.engine.rerun import Rerunner, Trace
 from lightning_llmft.engine.seal import Values
+from lightning_llmft.measure.checksum import Checksums
+from lightning_llmft.pytorch.bits import differ_by_single_bits, real_values
+from lightning_llmft.pytorch.shards import local
+from lightning_llmft.pytorch.state import Slot, version_of
 from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, MOST_ROLLBACKS_IN_A_ROW, Evidence
+from lightning_llmft.text import listed
 
 # However the faults fall, one step gets no more restores than this.
 _MOST_RESTORES = 12
@@ -54,7 +54,7 @@ class Rollback:
     def __init__(
         self, monitor: Monitor, journal: Journal, snapshots: Snapshots, rerunner: Rerunner, noise: Noise
     ) -> None:
-        self._monitor, self._guard, self._team = monitor, monitor.guard, monitor.loop.team
+        self._monitor, self._guard, self._collectives = monitor, monitor.guard, monitor.loop.collectives
         self._journal = journal
         self._snapshots = snapshots
         self._rerunner = rerunner
@@ -82,7 +82,7 @@ class Rollback:
     def examine(self, start: Snapshot | None) -> Outcome:
         """Like ``run``, when nothing proves a fault. The present is replaced only by something better."""
         current = self._journal.current
-        if self._noise.is_present or self._team.any(self._journal.edits or (current and current.has_edits)):
+        if self._noise.is_present or self._collectives.any(self._journal.edits or (current and current.has_edits)):
             return self.run(start, [])
         outcome = Outcome(start=start)
         with self._snapshots.spare(self._monitor.loop.step) as present, self._rerunner.excursion():
@@ -117,7 +117,7 @@ class Rollback:
             if not self._is_confirmed(outcome, steps, trace, others):
                 damaged = []
                 continue
-            record = Trace.recorded(self._team, steps)
+            record = Trace.recorded(self._collectives, steps)
             index = None if self._noise.is_present else trace.first_difference(record)
             if index is not None and not record.is_worse_than(trace):
                 outcome.unexplained = steps[index].number
@@ -135,7 +135,7 @@ class Rollback:
 
     def _find_culprit(self, steps: list[Step], trace: Trace) -> None:
         """Only the first step that differs can tell: the reduce has spread the fault by the next."""
-        record, tolerance = Trace.recorded(self._team, steps), self._noise.tolerance
+        record, tolerance = Trace.recorded(self._collectives, steps), self._noise.tolerance
         if self._noise.is_present:
             absurd = (one.first_excess(other, _INFLATED_DESPITE_NOISE) for one, other in permutations((trace, record)))
             index = min((index for index in absurd if index is not None), default=None)
@@ -148,13 +148,15 @@ class Rollback:
 
     def _spoilt_edits(self, steps: list[Step], trace: Trace) -> list[str]:
         """Ranks learn of a wrong update only after the gap that follows it, whose edits may have kept it."""
-        if self._team.is_alone:
+        if self._collectives.is_alone:
             return []
         seal = steps[-1].seal
         assert seal is not None
         was, now = seal.sums.result(), trace.results[-1][1].sums.result()
         edited = (name for _, values in self._journal.open_edits() for name in values.copies)
-        return self._team.union(name for name in edited if was.get(name) != now.get(name) and name not in self.mended)
+        return self._collectives.union(
+            name for name in edited if was.get(name) != now.get(name) and name not in self.mended
+        )
 
     def _go_back_to(self, present: Snapshot, outcome: Outcome) -> bool:
         if self._snapshots.restore(present):
@@ -195,7 +197,7 @@ class Rollback:
 
     def _is_confirmed(self, outcome: Outcome, steps: list[Step], trace: Trace, others: list[Trace | None]) -> bool:
         """Whether to believe ``trace``. If not, it joins ``others``."""
-        record = Trace.recorded(self._team, steps)
+        record = Trace.recorded(self._collectives, steps)
         if trace.turned_non_finite:
             others.append(None)
             return False
@@ -230,7 +232,7 @@ class Rollback:
         return plausible and self._noise.admit_unmeasured()
 
     def _adopt_results(self, outcome: Outcome, steps: list[Step], trace: Trace) -> None:
-        record = Trace.recorded(self._team, steps)
+        record = Trace.recorded(self._collectives, steps)
         index = (
             record.first_excess(trace, _INFLATED_DESPITE_NOISE)
             if self._noise.is_present
@@ -258,11 +260,11 @@ class Rollback:
         sums_before = self._guard.sums
         attempt = self._rerunner.window(rewind=not outcome.steps)
         slots, now = state.slots(), self._guard.sums
-        own = self._team.union(
+        own = self._collectives.union(
             name
             for name in attempt.changed
             if name in suspects
-            and (self._team.is_alone or now.get(name) != sums_before.get(name))
+            and (self._collectives.is_alone or now.get(name) != sums_before.get(name))
             and _is_own_change(
                 slots.get(name),
                 before.get(name),

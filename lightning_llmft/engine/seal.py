@@ -8,14 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import bit_field, bit_mask, words
-from lightning_llmft.core.checksum import Checksums, checksum, checksums, checksums_and_magnitudes
-from lightning_llmft.core.garbage import without_collections
-from lightning_llmft.core.names import matching
-from lightning_llmft.core.pending import Pending
-from lightning_llmft.core.shards import local
-from lightning_llmft.core.state import Slot, TrainingState, version_of
-from lightning_llmft.detection.probes import Sizes, measure_state
+from lightning_llmft.detection.probes import measure_state
+from lightning_llmft.measure.checksum import Checksums, checksum, checksums, checksums_and_magnitudes
+from lightning_llmft.measure.garbage import without_collections
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.measure.stats import Sizes
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
+from lightning_llmft.pytorch.modules import matching
+from lightning_llmft.pytorch.shards import local
+from lightning_llmft.pytorch.state import Slot, TrainingState, version_of
 from lightning_llmft.recovery.snapshots import overwrite
 
 PARAMETER_GROUPS = "the optimizer's parameter groups"

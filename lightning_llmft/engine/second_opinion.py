@@ -6,20 +6,20 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from lightning_llmft.core.checksum import checksum
-from lightning_llmft.core.text import listed
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.blame import is_inflated, own_work_differs
 from lightning_llmft.engine.journal import Journal
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.noise import Noise
 from lightning_llmft.engine.rerun import Borrowed, Rerunner
+from lightning_llmft.measure.checksum import checksum
+from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.recovery.side_state import SideStateKeeper
+from lightning_llmft.text import listed
 
 # A severe alarm is a hundred times a record, so hardware that caused it is off by much more than this.
 _FAR_APART = 10.0
 # Takes the reading of the rank whose batch it is, and this rank's.
-_Differ = Callable[[Reading, Reading], bool]
+_Differ = Callable[[StepStats, StepStats], bool]
 
 
 class SecondOpinion:
@@ -30,7 +30,7 @@ class SecondOpinion:
     def __init__(
         self, monitor: Monitor, journal: Journal, side: SideStateKeeper, rerunner: Rerunner, noise: Noise
     ) -> None:
-        self._monitor, self._team = monitor, monitor.loop.team
+        self._monitor, self._collectives = monitor, monitor.loop.collectives
         self._journal = journal
         self._side = side
         self._rerunner = rerunner
@@ -60,7 +60,7 @@ class SecondOpinion:
         own = []
         for one in self._journal.current.micro_batches:
             own.append(_comparable([self._monitor.loop.variables(one.context), self._side.attributes(one.side)]))
-        return self._team.all(own == self._team.broadcast(own))
+        return self._collectives.all(own == self._collectives.broadcast(own))
 
     def _switch_off(self, cause: str) -> None:
         self.is_possible = False
@@ -70,7 +70,7 @@ class SecondOpinion:
     def _odd_ranks(self, source: int, differ: _Differ) -> tuple[list[int], Attempt | None]:
         step = self._journal.current
         assert step is not None and step.own_values is not None
-        if not self.is_possible or self._team.any(step.has_edits) or (borrowed := self._borrow(source)) is None:
+        if not self.is_possible or self._collectives.any(step.has_edits) or (borrowed := self._borrow(source)) is None:
             return [], None
         with self._rerunner.excursion():
             # Twice, so that a transient fault does not condemn a device.
@@ -82,21 +82,21 @@ class SecondOpinion:
     def _borrow(self, source: int) -> list[Borrowed] | None:
         assert self._journal.current is not None
         packed: bytes | str = b""
-        if self._team.rank == source:
+        if self._collectives.rank == source:
             micro_batches = self._journal.current.micro_batches
             try:
                 packed = pickle.dumps([Borrowed(one.batch, self._side.generators(one.side)) for one in micro_batches])
             except Exception as error:  # pickle passes on whatever an object raises
                 packed = str(error)
-        if isinstance(packed := self._team.broadcast(packed, source), str):
+        if isinstance(packed := self._collectives.broadcast(packed, source), str):
             self._switch_off(f"the batch cannot be sent to another rank ({packed})")
             return None
         return pickle.loads(packed)
 
     def _compare(self, borrowed: list[Borrowed], source: int, differ: _Differ) -> list[int]:
         """The minority, or ``source`` if it stands against one other rank."""
-        reading: Reading = self._rerunner.borrowed_window(borrowed)
-        differs = self._team.gather(differ(self._team.broadcast(reading, source), reading))
+        reading: StepStats = self._rerunner.borrowed_window(borrowed)
+        differs = self._collectives.gather(differ(self._collectives.broadcast(reading, source), reading))
         usual = sum(differs) * 2 >= len(differs)
         return [rank for rank, one in enumerate(differs) if one != usual]
 

@@ -3,20 +3,20 @@
 import time
 from dataclasses import replace
 
-from lightning_llmft.core.records import Incident, Verdict
-from lightning_llmft.core.text import listed
 from lightning_llmft.engine import explain
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.rollback import Outcome
+from lightning_llmft.records import Incident, Verdict
 from lightning_llmft.recovery.strikes import Strikes
 from lightning_llmft.recovery.verdict import Evidence, decide
+from lightning_llmft.text import listed
 
 
 class Verdicts:
     def __init__(self, monitor: Monitor, strikes: Strikes) -> None:
-        self._monitor, self._team = monitor, monitor.loop.team
+        self._monitor, self._collectives = monitor, monitor.loop.collectives
         self._strikes = strikes
-        self._places = self._team.places()
+        self._places = self._collectives.places()
         self._started = time.perf_counter()
 
     def start_clock(self) -> None:
@@ -25,11 +25,13 @@ class Verdicts:
     def reach(
         self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None, unregistered: list[str]
     ) -> Incident:
-        team, monitor = self._team, self._monitor
+        collectives, monitor = self._collectives, self._monitor
         blamed = monitor.blame.peek(monitor.guard.self_updating)
         monitor.blame.clear()
         # Damage on every rank has come through a collective.
-        is_known = decide(evidence)[0] != Verdict.REPRODUCIBLE and (team.is_alone or len(blamed) < team.size)
+        is_known = decide(evidence)[0] != Verdict.REPRODUCIBLE and (
+            collectives.is_alone or len(blamed) < collectives.size
+        )
         ranks = blamed if is_known else []
         places = [self._places[rank] for rank in ranks]
         count = max((self._strikes.count(place) + 1 for place in places), default=0)
@@ -45,12 +47,12 @@ class Verdicts:
             separator="; ",
         )
         message = f"step {step}: {reason}. " + explain.verdict(evidence, outcome, seconds, where, unregistered)
-        if verdict in (Verdict.TRANSIENT, Verdict.CORRUPT_STATE) and not team.is_alone:
+        if verdict in (Verdict.TRANSIENT, Verdict.CORRUPT_STATE) and not collectives.is_alone:
             message += f" At fault: {where}." if ranks else " The evidence points to no single rank."
         if count > 1 and not evidence.strikes:
             message += f" That makes {count:,} faults on this device."
         place = places[0]._asdict() if ranks else {}
         fields = {"rank": ranks[0] if ranks else None, "message": message, "seconds": seconds, **place}
-        incident = team.broadcast(Incident(step=step, verdict=verdict, action=action, **fields))
+        incident = collectives.broadcast(Incident(step=step, verdict=verdict, action=action, **fields))
         self._strikes.add(incident, dict(zip(ranks, places, strict=True)))
         return incident

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from lightning_llmft.core.errors import UnrecoverableFault
-from lightning_llmft.core.phases import phase
-from lightning_llmft.core.records import Alarm
-from lightning_llmft.core.text import listed
-from lightning_llmft.detection.probes import Reading
 from lightning_llmft.engine.council import Council, Findings
 from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm
 from lightning_llmft.engine.seal import Values
+from lightning_llmft.errors import UnrecoverableFault
+from lightning_llmft.io.phases import phase
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.records import Alarm
 from lightning_llmft.recovery.registers import global_generators
+from lightning_llmft.text import listed
 
 # This many alarms in a row are a new normal, such as other data, and enter the history.
 _NEW_REGIME = 4
@@ -51,7 +51,7 @@ class Watcher:
         """What a pass changes, so that a stop can save the state from before it."""
         buffers = [name for name, slot in self.loop.state.model_slots().items() if slot.kind == "buffer"]
         values = Values(self.loop.state, buffers if self._first_step else self.guard.self_updating, on_host=False)
-        generators = [(register, register.read()) for register in global_generators({self.loop.team.device})]
+        generators = [(register, register.read()) for register in global_generators({self.loop.collectives.device})]
 
         def rewind() -> None:
             values.put_back()
@@ -60,7 +60,7 @@ class Watcher:
 
         return rewind
 
-    def judge(self, attempt: Attempt) -> Reading | None:
+    def judge(self, attempt: Attempt) -> StepStats | None:
         """The gradients are complete. Returns the reading of those to apply, or ``None`` to skip the update."""
         step, findings = self.loop.step, self.council.confer(attempt)
         features, reading, alarm = findings.features, findings.reading, findings.alarm
@@ -96,7 +96,7 @@ class Watcher:
 
     def _located(self, alarm: Alarm) -> Alarm:
         ranks = self.monitor.blame.peek(self.guard.self_updating)
-        if self.loop.team.is_alone or len(ranks) != 1:
+        if self.loop.collectives.is_alone or len(ranks) != 1:
             return alarm
         return replace(alarm, rank=ranks[0], reason=f"on rank {ranks[0]}, {alarm.reason}")
 

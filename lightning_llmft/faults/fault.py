@@ -6,9 +6,9 @@ from numbers import Integral
 
 from torch import Generator, Tensor
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.bits import BIT_FIELDS
-from lightning_llmft.core.products import PRODUCTS
+from lightning_llmft.arguments import Problems
+from lightning_llmft.pytorch.bits import BIT_FIELDS
+from lightning_llmft.pytorch.products import PRODUCTS
 
 MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")

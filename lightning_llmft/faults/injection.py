@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_llmft.core.compiled import compiled_modules
-from lightning_llmft.core.errors import ConfigurationError, UnsupportedSetup
-from lightning_llmft.core.outputs import with_main_output
-from lightning_llmft.core.parallel import Parallelism, on_own_gradient, put_first
-from lightning_llmft.core.shards import local, map_local
-from lightning_llmft.core.team import Team
+from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.faults import targets
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
 from lightning_llmft.faults.products import strike_product
 from lightning_llmft.faults.strike import Strike
 from lightning_llmft.faults.tap import close_tap, open_tap, tap
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.modules import compiled_modules, with_main_output
+from lightning_llmft.pytorch.parallelism import Parallelism, on_own_gradient, put_first
+from lightning_llmft.pytorch.shards import local, map_local
 
 
 class Injection:
@@ -41,7 +40,7 @@ class Injection:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         parallelism: Parallelism,
-        team: Team,
+        collectives: Collectives,
         earlier: Sequence[Flip],
         on_flips: Callable[[list[Flip]], None],
         sites: Collection[str] = SITES,
@@ -50,7 +49,7 @@ class Injection:
         self._seed = seed
         self._model = model
         self._optimizers = optimizers
-        self._parallelism, self._team = parallelism, team
+        self._parallelism, self._collectives = parallelism, collectives
         self.struck = {flip.fault for flip in earlier}
         active = {index: fault for index, fault in enumerate(faults) if fault.site in sites}
         self.struck.update(index for index in range(len(faults)) if index not in active)
@@ -76,7 +75,7 @@ class Injection:
         self._strikes = self._resume(earlier)
 
     def _check_ranks(self, fault: Fault) -> None:
-        size, parallelism = self._team.size, self._parallelism
+        size, parallelism = self._collectives.size, self._parallelism
         if fault.rank is not None and fault.rank >= size:
             raise ConfigurationError(f"Fault ({fault}): `rank` must be below {size}, the number of ranks in this job.")
         if fault.site == "communication" and (parallelism.deepspeed or not parallelism.reduces_gradients):
@@ -198,7 +197,7 @@ class Injection:
         return random.Random(f"{self._seed}/{index}/{step}/arises").random() < fault.rate
 
     def _new_strike(self, index: int, step: int) -> Strike:
-        return Strike(self._faults[index], index, step, f"{self._seed}/{index}/{step}", self._team)
+        return Strike(self._faults[index], index, step, f"{self._seed}/{index}/{step}", self._collectives)
 
     def _is_due(self, strike: Strike) -> bool:
         fault, now = strike.fault, (self._step, self._micro_batch, self._attempt)

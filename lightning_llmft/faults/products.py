@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_llmft.core.products import call_their_taps, is_transposed, taps
+from lightning_llmft.pytorch.products import call_their_taps, is_transposed, taps
 
 
 def strike_product(module: nn.Module, product: str, strike: Callable[[Tensor], None], hooks: ExitStack) -> None:

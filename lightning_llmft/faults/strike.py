@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import bit_field, bit_mask, words
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.shards import local
-from lightning_llmft.core.team import Team
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import Fault
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.shards import local
 
 # The output of one matrix instruction on a GPU.
 _TILE = 16
@@ -28,15 +28,15 @@ class Change(NamedTuple):
 class Strike:
     """A fault that arose at ``step``. Its draws depend on ``key`` alone, so a resumed run repeats them."""
 
-    def __init__(self, fault: Fault, index: int, step: int, key: str, team: Team) -> None:
+    def __init__(self, fault: Fault, index: int, step: int, key: str, collectives: Collectives) -> None:
         self.fault = fault
         self.index = index
         self.step = step
         self.target = ""
         self.has_struck = False
         self._key = key
-        self.rank = self.draw("rank").randrange(team.size) if fault.rank is None else fault.rank
-        self.is_here = self.rank == team.rank
+        self.rank = self.draw("rank").randrange(collectives.size) if fault.rank is None else fault.rank
+        self.is_here = self.rank == collectives.rank
         self._held: Tensor | None = None
 
     def draw(self, purpose: str) -> random.Random:

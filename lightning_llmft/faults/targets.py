@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.names import matching
-from lightning_llmft.core.products import is_product
-from lightning_llmft.core.state import is_layer, plain_name
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import Fault
+from lightning_llmft.pytorch.modules import is_layer, matching, plain_name
+from lightning_llmft.pytorch.products import is_product
 
 
 def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.errors import LLMFTWarning
 
 IGNORED = -100  # The label that the loss leaves out.
 

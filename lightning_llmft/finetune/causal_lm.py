@@ -9,13 +9,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.team import Team
+from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.finetune.batches import IGNORED, Batch
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_model, load_tokenizer
 from lightning_llmft.finetune.text_data import TextData
+from lightning_llmft.pytorch.collectives import Collectives
 
 
 class CausalLM(LightningModule):
@@ -135,7 +134,9 @@ class CausalLM(LightningModule):
         if self.device.type == "cuda":
             checkpoint["random_state"]["cuda"] = torch.cuda.get_rng_state(self.device)
         if self.trainer.world_size > 1:  # batches of other lengths draw other amounts
-            checkpoint["random_states"] = Team(self.device, self.trainer.world_size).gather(checkpoint["random_state"])
+            checkpoint["random_states"] = Collectives(self.device, self.trainer.world_size).gather(
+                checkpoint["random_state"]
+            )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("hyper_parameters", {})

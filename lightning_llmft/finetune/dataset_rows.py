@@ -6,8 +6,8 @@ from typing import Any
 
 import datasets
 
-from lightning_llmft.core.decoding import MAX_BYTES
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import MAX_BYTES
 from lightning_llmft.finetune.hub import first_line
 from lightning_llmft.finetune.rows import Row
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
+from lightning_llmft.arguments import user_path
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.finetune.hub import could_be_hub_name, first_line
 from lightning_llmft.finetune.tiny import TINY_MODELS, byte_tokenizer, tiny_model
 

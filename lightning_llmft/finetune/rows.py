@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 # One name is a text or a chat. Of several, the last is the response and the others make up the prompt.
 _LAYOUTS = [

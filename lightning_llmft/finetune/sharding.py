@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 
 def shard(model: Any, mesh: Any) -> None:

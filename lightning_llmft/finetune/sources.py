@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from lightning_llmft.core.decoding import read_text
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
+from lightning_llmft.arguments import user_path
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import read_text
 from lightning_llmft.finetune.hub import could_be_hub_name
 from lightning_llmft.finetune.json_rows import json_rows
 from lightning_llmft.finetune.rows import Row

@@ -4,8 +4,8 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 
-from lightning_llmft.core.decoding import MAX_BYTES
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import MAX_BYTES
 from lightning_llmft.finetune.rows import Row, field_key, matching_layouts, no_layout
 
 _DELIMITERS = ",;\t|"

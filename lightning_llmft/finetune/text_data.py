@@ -9,8 +9,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_llmft.core.arguments import Problems
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.arguments import Problems
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.finetune.batches import ResumableLoader, Sample, Samples, collate
 from lightning_llmft.finetune.examples import read_examples
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_tokenizer

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_llmft.core.phases import PHASES
-from lightning_llmft.core.text import byte_size
 from lightning_llmft.io.paths import OUTSIDE
+from lightning_llmft.io.phases import PHASES
 from lightning_llmft.io.schema import Run, Traffic
+from lightning_llmft.text import byte_size
 
 WHOLE = "whole run"
 ROBUST, AGREES, DIFFERS, VARIES, ONE_TOOL = "robust", "agrees", "differs", "varies", "one tool"

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io.darshan_records import MODULES
 from lightning_llmft.io.schema import Run, Traffic
 from lightning_llmft.io.tally import warn_of_gap

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.text import counted, listed
 from lightning_llmft.io.lines import lines_of
 from lightning_llmft.io.paths import MARK, OUTSIDE
 from lightning_llmft.io.schema import Run
 from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
+from lightning_llmft.text import counted, listed
 
 # Release 2.2 numbers the kinds of record that earlier ones spelt as letters.
 _CALL, _DEFINITION = (1, "X"), (4, "M")

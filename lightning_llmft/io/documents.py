@@ -6,8 +6,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.text import byte_size
+from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.text import byte_size
 
 LARGEST_DOCUMENT = 100_000_000
 

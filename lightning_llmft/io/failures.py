@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.text import counted
+from lightning_llmft.arguments import user_path
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.io.lines import lines_of
+from lightning_llmft.text import counted
 
 _EVENT_LOG_VERSION = 1
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 
 LONGEST_LINE = 1_000_000
 _PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}

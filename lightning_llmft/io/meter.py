@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from lightning_llmft.core.phases import PHASES
 from lightning_llmft.io.counters import FIELDS, Counts, OwnCounters, mapped_files, nothing, process_counts
 from lightning_llmft.io.paths import OUTSIDE, mark
+from lightning_llmft.io.phases import PHASES
 from lightning_llmft.io.timeline import MOST_SPANS, Timeline
 from lightning_llmft.io.workers import Workers
 

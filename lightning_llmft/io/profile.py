@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.phases import PHASES
-from lightning_llmft.core.text import byte_size, listed
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io.documents import read_document
+from lightning_llmft.io.phases import PHASES
 from lightning_llmft.io.schema import Run, Traffic
+from lightning_llmft.text import byte_size, listed
 
 PROFILE_NAME = "io.json"
 PROFILE_FORMAT, PROFILE_VERSION = "lightning-llmft io profile", 1

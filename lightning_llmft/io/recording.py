@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core import phases
-from lightning_llmft.core.errors import LLMFTWarning
+from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.io import phases
 from lightning_llmft.io.meter import Meter, Origin
 from lightning_llmft.io.paths import FOLDER_VARIABLE
 from lightning_llmft.io.profile import PROFILE_NAME, keep_earlier, profile_of, write_profile

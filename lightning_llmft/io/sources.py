@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_llmft.core.errors import ConfigurationError
-from lightning_llmft.core.paths import user_path
+from lightning_llmft.arguments import user_path
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io import strace
 from lightning_llmft.io.darshan import read_darshan
 from lightning_llmft.io.dftracer import read_dftracer

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_llmft.core.text import counted
 from lightning_llmft.io.lines import lines_of
 from lightning_llmft.io.schema import Run
 from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
+from lightning_llmft.text import counted
 
 _PREFIX = r"(?:\[pid +(\d+)\] +|(\d+)(?:<[^>]*>)? +)?(?:\d[\d:]*[:.][\d.]+ +)?(?:\[ *[0-9a-f?]+\] +)*"
 # The stacks of -k, and the table of -C.

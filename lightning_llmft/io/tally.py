@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lightning_llmft.core.errors import LLMFTWarning
-from lightning_llmft.core.phases import PHASES
+from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.io.paths import MARK, OUTSIDE, is_data_mapping, is_file
+from lightning_llmft.io.phases import PHASES
 from lightning_llmft.io.schema import SIZE_LIMITS, SIZE_NAMES, Run, Traffic
 
 MOST_FILES = 200_000

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_llmft.core.errors import ConfigurationError, LLMFTError
+from lightning_llmft.errors import ConfigurationError, LLMFTError
 from lightning_llmft.io.paths import FOLDER_VARIABLE
 from lightning_llmft.io.strace import TRACED
 

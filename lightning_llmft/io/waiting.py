@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_llmft.core.text import byte_size
+from lightning_llmft.text import byte_size
 
 # Below this share of the training time, even storage without any delay would gain little.
 BOUND_FROM = 0.1

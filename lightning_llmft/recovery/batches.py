@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_llmft.core.errors import UnsupportedSetup
+from lightning_llmft.errors import UnsupportedSetup
 
 
 class _CopyTensorsWith(TorchFunctionMode):

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 import xxhash
 
-from lightning_llmft.core.errors import ConfigurationError, DamagedCheckpoint, LLMFTWarning
-from lightning_llmft.core.paths import user_path
-from lightning_llmft.core.team import Team
-from lightning_llmft.core.text import listed
+from lightning_llmft.arguments import user_path
+from lightning_llmft.errors import ConfigurationError, DamagedCheckpoint, LLMFTWarning
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.text import listed
 
 MANIFEST_NAME = "llmft-checksums.json"
 MANIFEST_VERSION = 1
@@ -33,17 +33,17 @@ _FOLDER_NAME = re.compile(r".*\.ckpt|checkpoint[-_]\d+")
 _FOLDER_MARKS = (MANIFEST_NAME, ".metadata", "meta.pt", "trainer_state.json", "random_states_0.pkl")
 
 
-def seal_checkpoint(path: Path, step: int, team: Team, *, weights_only: bool = False) -> None:
+def seal_checkpoint(path: Path, step: int, collectives: Collectives, *, weights_only: bool = False) -> None:
     """Gives a folder its manifest. Every rank must call it once its own files are written."""
-    if team.rank == 0:
+    if collectives.rank == 0:
         with suppress(OSError, ValueError):
             _mark_of(path).unlink()
-    team.any(False)  # all files are written
-    path, names = team.broadcast((path, _files_in(path) if team.rank == 0 and path.is_dir() else None))
+    collectives.any(False)  # all files are written
+    path, names = collectives.broadcast((path, _files_in(path) if collectives.rank == 0 and path.is_dir() else None))
     if names is None:
         return
-    files = _digests(path, names, team)
-    if team.rank == 0:
+    files = _digests(path, names, collectives)
+    if collectives.rank == 0:
         scratch = path / f".{MANIFEST_NAME}"
         try:
             manifest = {"version": MANIFEST_VERSION, "step": step, "weights_only": weights_only, "files": files}
@@ -51,7 +51,7 @@ def seal_checkpoint(path: Path, step: int, team: Team, *, weights_only: bool = F
             scratch.replace(path / MANIFEST_NAME)
         except OSError as error:
             warnings.warn(f"{path} was saved without checksums: {error}.", LLMFTWarning, stacklevel=2)
-    team.any(False)  # no rank goes on to load or delete a folder that is not sealed yet
+    collectives.any(False)  # no rank goes on to load or delete a folder that is not sealed yet
 
 
 def disown_checkpoint(path: Path, cause: str) -> None:
@@ -65,24 +65,26 @@ def _mark_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.llmft-wrong")
 
 
-def verify_checkpoint(path: Path, team: Team) -> bool:
+def verify_checkpoint(path: Path, collectives: Collectives) -> bool:
     """Returns whether it has checksums, and raises if they are wrong. The ranks share the reading."""
-    path, is_folder, is_disowned = team.broadcast((path, path.is_dir(), bool(path.name) and _mark_of(path).exists()))
+    path, is_folder, is_disowned = collectives.broadcast(
+        (path, path.is_dir(), bool(path.name) and _mark_of(path).exists())
+    )
     if is_disowned:
         raise DamagedCheckpoint(
             f"{path} holds the results of a faulty step. To load it anyway, delete {_mark_of(path)}."
         )
     if is_folder:
-        manifest = team.together(lambda: _manifest(path) if team.rank == 0 else None)
-        if (expected := team.broadcast(manifest and manifest["files"])) is None:
+        manifest = collectives.together(lambda: _manifest(path) if collectives.rank == 0 else None)
+        if (expected := collectives.broadcast(manifest and manifest["files"])) is None:
             return False
-        found = _digests(path, list(expected), team)
+        found = _digests(path, list(expected), collectives)
         wrong = [name for name in expected if found[name] != expected[name]]
     else:
-        results = team.together(lambda: _wrong_records(path, team))
-        if team.any(results is None):
+        results = collectives.together(lambda: _wrong_records(path, collectives))
+        if collectives.any(results is None):
             return False
-        wrong = team.union(results or ())
+        wrong = collectives.union(results or ())
     if wrong:
         raise DamagedCheckpoint(f"{path} is damaged: the checksum of {listed(wrong)} is wrong.")
     return True
@@ -111,7 +113,7 @@ def newest_good(candidates: Iterable[Path], *, weights_suffice: bool = False) ->
             _pass_over(str(error))
     for *_, path in sorted(ranked, reverse=True):
         try:
-            if verify_checkpoint(path, Team(torch.device("cpu"))):
+            if verify_checkpoint(path, Collectives(torch.device("cpu"))):
                 return path
             _pass_over(f"{path} has no checksums.")
         except DamagedCheckpoint as error:
@@ -163,7 +165,7 @@ def _step_of(path: Path, weights_suffice: bool) -> int | None:
     return -1 if step is None and path.suffix == ".ckpt" else step
 
 
-def _wrong_records(path: Path, team: Team) -> list[str] | None:
+def _wrong_records(path: Path, collectives: Collectives) -> list[str] | None:
     """``None`` if there is nothing to check against. A missing file is left to the framework's own error."""
     try:
         with path.open("rb") as file:
@@ -177,7 +179,7 @@ def _wrong_records(path: Path, team: Team) -> list[str] | None:
             records = archive.infolist()
             if not any(record.CRC for record in records):  # torch.serialization.set_crc32_options(False)
                 return None
-            return [one.filename for one in records[team.rank :: team.size] if not _reads(archive, one)]
+            return [one.filename for one in records[collectives.rank :: collectives.size] if not _reads(archive, one)]
     except Exception as error:
         raise DamagedCheckpoint(f"{path} is cut short, damaged, or not a checkpoint ({error}).") from error
 
@@ -197,12 +199,12 @@ def _files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
-def _digests(folder: Path, names: list[str], team: Team) -> dict[str, str | None]:
-    own = {name: _digest(folder / name) for name in names[team.rank :: team.size]}
-    found = {name: digest for part in team.gather(own) for name, digest in part.items()}
+def _digests(folder: Path, names: list[str], collectives: Collectives) -> dict[str, str | None]:
+    own = {name: _digest(folder / name) for name in names[collectives.rank :: collectives.size]}
+    found = {name: digest for part in collectives.gather(own) for name, digest in part.items()}
     # Another host may not see every file yet, or ever.
     unseen = [name for name in names if found[name] is None]
-    return found | team.broadcast({name: _digest(folder / name) for name in unseen if team.rank == 0})
+    return found | collectives.broadcast({name: _digest(folder / name) for name in unseen if collectives.rank == 0})
 
 
 def _digest(path: Path) -> str | None:

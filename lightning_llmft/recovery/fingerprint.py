@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import real_values
-from lightning_llmft.core.checksum import Checksums, checksums
-from lightning_llmft.core.pending import Pending
+from lightning_llmft.measure.checksum import Checksums, checksums
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.pytorch.bits import real_values
 
 _SKETCH_WIDTH = 61
 # Some gradients, such as a key projection's bias, are nothing but round-off. They are judged against this

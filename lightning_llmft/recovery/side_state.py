@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from lightning_llmft.core.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.recovery.registers import (
     Register,
     generator_register,

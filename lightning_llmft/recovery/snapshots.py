@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import dense_parts
-from lightning_llmft.core.checksum import Checksums, checksum, checksums
-from lightning_llmft.core.errors import UnsupportedSetup
-from lightning_llmft.core.shards import local, wrapper_of
-from lightning_llmft.core.state import Slot, TrainingState
-from lightning_llmft.core.team import Team
+from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.checksum import Checksums, checksum, checksums
+from lightning_llmft.pytorch.bits import dense_parts
+from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.shards import local, wrapper_of
+from lightning_llmft.pytorch.state import Slot, TrainingState
 from lightning_llmft.recovery.stores import Store
 
 # One to restore, and an older one in case that is damaged. More would retain batches without bound.
@@ -54,8 +54,8 @@ class Snapshots:
     Each rank keeps its own shards. Where one rank's copy fails, the others hear of it and act alike.
     """
 
-    def __init__(self, state: TrainingState, store: Store, team: Team) -> None:
-        self._team = team
+    def __init__(self, state: TrainingState, store: Store, collectives: Collectives) -> None:
+        self._collectives = collectives
         self._state = state
         self._store = store
         self.kept: list[Snapshot] = []
@@ -73,7 +73,7 @@ class Snapshots:
         constant = sum(_size(slot.tensor) for slot in slots.values()) - weights - moments
         size = constant + KEPT * (weights + moments + coming)
         on_host = all(weight.is_cpu for weight in trained)
-        self._team.together(lambda: self._store.require(size, also_on_host=weights + coming if on_host else 0))
+        self._collectives.together(lambda: self._store.require(size, also_on_host=weights + coming if on_host else 0))
         return size
 
     def take(self, step: int, sums: Checksums, changed_by_passes: Collection[str] | None = None) -> None:
@@ -102,7 +102,7 @@ class Snapshots:
         except (OSError, UnsupportedSetup):
             spare = None
         try:
-            yield spare if self._team.all(spare) else None
+            yield spare if self._collectives.all(spare) else None
         finally:
             self._spare = None
             if spare:
@@ -145,7 +145,7 @@ class Snapshots:
         live = checksums({name: slot.tensor for name, slot in slots.items()}).result()
         needed = {name: held for name, held in snapshot.copies.items() if live.get(name) != held.checksum}
         self.finish_copies()
-        if damaged := self._team.union(name for name, held in needed.items() if not self._is_intact(held)):
+        if damaged := self._collectives.union(name for name, held in needed.items() if not self._is_intact(held)):
             return damaged
         tensors = {name: slot.tensor for name, slot in slots.items()}
         for name, held in needed.items():

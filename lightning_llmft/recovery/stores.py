@@ -11,9 +11,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from lightning_llmft.core.bits import raw_bytes
-from lightning_llmft.core.errors import UnsupportedSetup
-from lightning_llmft.core.text import byte_size
+from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.pytorch.bits import raw_bytes
+from lightning_llmft.text import byte_size
 
 # Left for the data loader, activations and everything else on the host.
 _HEADROOM = 0.8

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.core.errors import ConfigurationError, LLMFTWarning
-from lightning_llmft.core.jsonl import JsonLinesWriter
-from lightning_llmft.core.records import Incident, Verdict
-from lightning_llmft.core.team import Place, Team
-from lightning_llmft.core.text import listed
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.files.jsonl import JsonLinesWriter
+from lightning_llmft.pytorch.collectives import Collectives, Place
+from lightning_llmft.records import Incident, Verdict
+from lightning_llmft.text import listed
 
 STRIKE_LOG_VERSION = 1
 STRIKE_LOG_NAME = "llmft-strikes.jsonl"
@@ -21,10 +21,10 @@ STRIKE_LOG_NAME = "llmft-strikes.jsonl"
 class Strikes:
     """Every rank counts, and rank 0 reads and writes the log."""
 
-    def __init__(self, path: Path, limit: int | None, team: Team) -> None:
+    def __init__(self, path: Path, limit: int | None, collectives: Collectives) -> None:
         self.path, self.limit = path, limit
-        self._writer = JsonLinesWriter(path, STRIKE_LOG_VERSION) if team.rank == 0 else None
-        self._counts = team.broadcast(_earlier_counts(path) if team.rank == 0 else Counter())
+        self._writer = JsonLinesWriter(path, STRIKE_LOG_VERSION) if collectives.rank == 0 else None
+        self._counts = collectives.broadcast(_earlier_counts(path) if collectives.rank == 0 else Counter())
 
     def count(self, place: Place) -> int:
         return self._counts[place]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_llmft.core.records import Action, Verdict
+from lightning_llmft.records import Action, Verdict
 
 MOST_ATTEMPTS = 4
 MOST_ROLLBACKS_IN_A_ROW = 2

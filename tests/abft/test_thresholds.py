@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from lightning_llmft.abft.product import Product
 from lightning_llmft.abft.tables import DTYPES, excess
-from lightning_llmft.core.bits import bit_mask, words
+from lightning_llmft.pytorch.bits import bit_mask, words
 
 KINDS = {
     "normal": lambda shape: torch.randn(shape),

@@ -12,7 +12,7 @@ import torch
 from packaging.version import Version
 
 from lightning_llmft.abft.product import Product
-from lightning_llmft.core.bits import bit_field, bit_mask, words
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 

@@ -6,7 +6,7 @@ import pytest
 from lightning_llmft import ConfigurationError, campaign
 from lightning_llmft.campaign.plan_checks import checked_plan
 from lightning_llmft.campaign.trials import Target, Trials
-from lightning_llmft.core.yaml_files import read_yaml
+from lightning_llmft.files.yaml_files import read_yaml
 from tests.campaign import recipes
 from tests.campaign.recipes import plan
 from tests.support import TinyLM

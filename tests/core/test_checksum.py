@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from lightning_llmft.core.bits import bit_mask, words
-from lightning_llmft.core.checksum import checksum, checksums, folded_checksums
+from lightning_llmft.measure.checksum import checksum, checksums, folded_checksums
+from lightning_llmft.pytorch.bits import bit_mask, words
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -78,7 +78,7 @@ def test_a_folded_checksum_does_not_depend_on_its_neighbours():
 def test_a_thread_that_outlives_the_main_one_can_take_checksums():
     code = """if True:
         import threading, torch
-        from lightning_llmft.core.checksum import checksums
+        from lightning_llmft.measure.checksum import checksums
         torch.set_num_threads(2)
         state = {"w": torch.randn(5_000_000)}
         before = checksums(state).result()

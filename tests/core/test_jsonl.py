@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_llmft import LLMFTWarning
-from lightning_llmft.core.jsonl import JsonLinesWriter
+from lightning_llmft.files.jsonl import JsonLinesWriter
 
 
 def test_records_are_strict_json_with_a_version():

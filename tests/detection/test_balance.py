@@ -3,9 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_llmft.core.parallel import Parallelism
 from lightning_llmft.detection.balance import WHOLE_MODEL, Balance
-from lightning_llmft.detection.probes import Probes, Series
+from lightning_llmft.detection.probes import Probes
+from lightning_llmft.measure.stats import Series
+from lightning_llmft.pytorch.parallelism import Parallelism
 
 NAMES = tuple(f"layers.{block}.{role}" for block in range(3) for role in ("norm", "up", "down", "free"))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_llmft import ConfigurationError, DualRecovery, Fault, FaultInjector, LLMFTWarning
-from lightning_llmft.core.bits import words
+from lightning_llmft.pytorch.bits import words
 from tests.support import bits, events, fit, gradient_fault, same_weights, weight_fault
 
 # Bit 0 is the least significant.

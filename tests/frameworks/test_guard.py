@@ -27,7 +27,7 @@ from lightning_llmft import (
     UnsupportedSetup,
     latest_checkpoint,
 )
-from lightning_llmft.loops import runtimes
+from lightning_llmft.integrations import runtimes
 from tests.distributed.strategies import expect
 from tests.frameworks.loops import adam, batches, in_accelerate, in_fabric, shard, start
 from tests.ranks import on_ranks, rank

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from lightning_llmft import ConfigurationError, DamagedCheckpoint, FaultDetector, LLMFTWarning, latest_checkpoint
-from lightning_llmft.core.team import Team
+from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.recovery.checkpoints import MANIFEST_NAME, seal_checkpoint, verify_checkpoint
 from tests.support import bits, fit
 
-ALONE = Team(torch.device("cpu"))
+ALONE = Collectives(torch.device("cpu"))
 
 
 def save(name, step, **more):

@@ -1,1 +1,0 @@
-"""Errors, records, bit views and checksums."""

@@ -1,0 +1,1 @@
+"""Reading users' text and YAML, and writing JSON Lines."""

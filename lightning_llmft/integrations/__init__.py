@@ -1,0 +1,1 @@
+"""The frameworks' loops, and the session that assembles a protected run."""

@@ -1,0 +1,1 @@
+"""Lightning's Trainer. Nothing outside this package touches its private API."""

@@ -1,0 +1,68 @@
+"""Side state that every framework has."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from lightning_llmft.pytorch.modules import plain_name
+from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.pytorch.state import TrainingState
+from lightning_llmft.recovery.registers import Register
+from lightning_llmft.recovery.saved import Scope, package_of, save
+from lightning_llmft.recovery.side_state import EVERYTHING, Table
+
+# Lightning under DDP, and MatmulChecker, swap `forward` as they go.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+_METRIC_INTERNALS = MODULE_INTERNALS | {"_defaults", "_persistent", "_reductions", "update", "compute"}
+_OPTIMIZER_INTERNALS = frozenset(vars(torch.optim.SGD([torch.empty(0)]))) | {"step", "_opt_called"}
+
+
+def attributes(owner: object, *names: str) -> Register:
+    def write(values: list[Any]) -> None:
+        for name, value in zip(names, values, strict=True):
+            setattr(owner, name, value)
+
+    return Register(lambda: [getattr(owner, name) for name in names], write)
+
+
+def whole(owner: object) -> Register:
+    scope = Scope(EVERYTHING, lambda _: True)
+    return Register(lambda: save(owner, scope, package_of(owner)), lambda saved: saved.restore())
+
+
+def common_registers(parallelism: Parallelism, scaler: Any) -> list[Register]:
+    registers = [attributes(owner, name) for owner, name in parallelism.switches()]
+    if scaler is None or not scaler.is_enabled():
+        return registers
+
+    # Not state_dict(), which waits for the device. The tensors are None until the first backward pass.
+    def copies(tensors: Any) -> list[Any]:
+        return [None if tensor is None else tensor.clone() for tensor in tensors]
+
+    plain = attributes(scaler, "_scale", "_growth_tracker")
+    return [*registers, Register(lambda: copies(plain.read()), lambda tensors: plain.write(copies(tensors)))]
+
+
+def common_followed_tables(state: TrainingState) -> list[Table]:
+    save_value = Table.of("", state.model).save
+    return [
+        *(Table("group", group, save_value, frozenset({"params"})) for group in state.parameter_groups()),
+        *(Table.of("metric", one, _METRIC_INTERNALS) for one in state.model.modules() if isinstance(one, Metric)),
+    ]
+
+
+def common_searched_tables(
+    state: TrainingState, parallelism: Parallelism, root_internals: frozenset[str] = MODULE_INTERNALS
+) -> list[Table]:
+    managed = parallelism.managed_attributes()
+
+    def table(name: str, module: nn.Module) -> Table:
+        ignored = MODULE_INTERNALS if name else root_internals
+        return Table.of(plain_name(name), module, ignored | managed[id(module)] if id(module) in managed else ignored)
+
+    return [
+        *(table(name, module) for name, module in state.model.named_modules() if not isinstance(module, Metric)),
+        *(Table.of("optimizer", optimizer, _OPTIMIZER_INTERNALS) for optimizer in state.optimizers),
+    ]

@@ -1,1 +1,0 @@
-"""One adapter a framework; the only place for private framework APIs."""

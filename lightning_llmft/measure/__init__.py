@@ -1,0 +1,1 @@
+"""Reading tensors: the index, the scan and its back ends, and the probes."""

@@ -1,0 +1,84 @@
+"""What a step measured, as NumPy arrays on the host."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_llmft.records import Mismatch
+
+# The statistic of the gradients that will be applied, where those are not this rank's own.
+REDUCED = "reduced_max"
+
+
+class Series(NamedTuple):
+    """One statistic of many tensors."""
+
+    names: tuple[str, ...]
+    values: np.ndarray
+
+    def by_name(self) -> dict[str, float]:
+        return dict(zip(self.names, self.values.tolist(), strict=True))
+
+    def non_finite(self) -> list[str]:
+        return [self.names[index] for index in np.flatnonzero(~np.isfinite(self.values))]
+
+
+# Series by the name of their statistic.
+Sizes = dict[str, Series]
+
+
+class JobStats(NamedTuple):
+    """Over all ranks: the mean loss, whether every loss and gradient is finite, and a bound on gradient elements."""
+
+    loss: float | None
+    loss_is_finite: bool
+    is_finite: bool
+    gradient_bound: float
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """What one forward and backward pass over a window measured. Gradients are unscaled.
+
+    Attributes:
+        slopes: ⟨gradient, weight⟩ of each tensor: how the loss would change if that tensor were scaled.
+        arrivals: The names of this rank's own gradients, in the order of the backward pass.
+        own_sums: Their checksums, if they were taken.
+        job: Once the ranks have conferred. What counts as finite is then the same on all of them.
+    """
+
+    losses: list[float]
+    sizes: Sizes
+    slopes: Series
+    loss_scale: float | None
+    arrivals: tuple[str, ...] = ()
+    own_sums: list[dict[str, int]] | None = None
+    mismatches: tuple[Mismatch, ...] = ()
+    job: JobStats | None = None
+
+    @property
+    def loss(self) -> float | None:
+        return sum(self.losses) / len(self.losses) if self.losses else None
+
+    @property
+    def loss_is_finite(self) -> bool:
+        return self.job.loss_is_finite if self.job else all(map(math.isfinite, self.losses))
+
+    @property
+    def applied(self) -> Series:
+        """The largest element of each gradient that the optimizer gets."""
+        return self.sizes.get(REDUCED, self.sizes["grad_max"])
+
+    @property
+    def is_finite(self) -> bool:
+        if self.job:
+            return self.job.is_finite
+        return self.loss_is_finite and not (self.sizes["grad_max"].non_finite() or self.applied.non_finite())
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether this is what a loss scaler provokes on purpose. Below a scale of 1 nothing is provoked."""
+        scaled = self.loss_scale is not None and self.loss_scale > 1
+        return scaled and self.loss_is_finite and not self.is_finite

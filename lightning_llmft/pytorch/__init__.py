@@ -1,0 +1,1 @@
+"""What this package knows of PyTorch: bits, modules, training state, wrappers and ranks."""

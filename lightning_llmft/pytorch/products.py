@@ -1,0 +1,29 @@
+"""The layers that are one matrix product, and the point inside them at which hardware may go wrong."""
+
+from collections.abc import Callable
+from weakref import WeakSet
+
+from torch import Tensor, nn
+
+from lightning_llmft.text import times
+
+PRODUCTS = {"forward": "product", "input_grad": "input gradient", "weight_grad": "weight gradient"}
+
+# By the id of a layer. A tap gets the name of a product and its fresh result, which it may change in place.
+taps: dict[int, Callable[[str, Tensor], None]] = {}
+# The layers that call their tap themselves. For the others, whoever sets a tap uses hooks.
+call_their_taps: WeakSet[nn.Module] = WeakSet()
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """transformers' Conv1D is a linear layer that stores its weight as inputs by outputs."""
+    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(module).mro())
+
+
+def is_product(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def described(layer: str, product: str, excess: float) -> str:
+    subject = f"the {PRODUCTS[product]} of {layer or 'the layer'}"
+    return f"{subject} missed its checksum by {times(excess)} what round-off explains"

@@ -1,0 +1,56 @@
+"""Numbers, lists and lines for the user."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from tqdm import tqdm
+
+
+def times(ratio: float) -> str:
+    if ratio >= 1e6:
+        return f"{ratio:.1e}×"
+    return f"{float(f'{ratio:.2g}'):,.0f}×" if ratio >= 10 else f"{ratio:.2g}×"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
+    items = list(names)
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal does not obey them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose lines are never wrapped, so that other tools can read it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def say(message: str) -> None:
+    """One line that does not garble a progress bar. A closed terminal is no reason to stop training."""
+    try:
+        tqdm.write(f"llmft: {message}", file=sys.stderr)
+    except (OSError, ValueError):
+        return
