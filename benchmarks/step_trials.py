@@ -22,23 +22,23 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_llmft.campaign.clean_run import clean_run
-from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.plan_checks import checked_plan
 from lightning_llmft.campaign.schedule import trial_jobs
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
+from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Target, Trials
 from lightning_llmft.files.yaml_files import read_yaml
 
 
-def measure(lab: Lab, folder: Path, device: str) -> None:
-    plan = lab.plan
-    trials = Trials(plan, [Target(**target) for target in survey(lab)["targets"]])
+def measure(runner: TrialRunner, folder: Path, device: str) -> None:
+    plan = runner.plan
+    trials = Trials(plan, [Target(**target) for target in survey(runner)["targets"]])
     [(precision, phase)] = trials.groups("step")
-    saved = clean_run(lab, precision, [phase], folder)["forks"][phase]
-    module = lab.module().to(device)
-    batch = move_data_to_device(lab.batches.training[0].fresh_copy(), torch.device(device))
+    saved = clean_run(runner, precision, [phase], folder)["forks"][phase]
+    module = runner.module().to(device)
+    batch = move_data_to_device(runner.batches.training[0].fresh_copy(), torch.device(device))
     trial_seconds, bare_seconds, memory = [], [], []
 
     def now() -> float:
@@ -59,7 +59,7 @@ def measure(lab: Lab, folder: Path, device: str) -> None:
 
     started = now()
     for job in trial_jobs(plan, trials, done=(), workers=1):
-        step_trials(lab, [trials[unit] for unit in job], Fork(folder / saved["file"], saved["position"]), timed)
+        step_trials(runner, [trials[unit] for unit in job], Fork(folder / saved["file"], saved["position"]), timed)
         memory.append(f"{psutil.Process().memory_info().rss / 1e6:,.0f} MB after {len(trial_seconds):,}")
     whole = now() - started - sum(bare_seconds)
 
@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{arguments.plan}, {data['batch_size']}×{data['max_length']} tokens a step")
     print(f"{hardware}, {plan.threads} thread(s), torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        measure(Lab(plan, arguments.device, Path(folder)), Path(folder), arguments.device)
+        measure(TrialRunner(plan, arguments.device, Path(folder)), Path(folder), arguments.device)
 
 
 if __name__ == "__main__":

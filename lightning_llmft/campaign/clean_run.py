@@ -12,9 +12,9 @@ from lightning_llmft.campaign.feed import Feed
 from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, replace_file
 from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.healthy import HealthyWatcher, watched_by
-from lightning_llmft.campaign.lab import Lab
 from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.plan import STEP_SPREAD
+from lightning_llmft.campaign.trial_runner import TrialRunner
 
 # A fork lies two or three steps before its phase. In its first step a fault would meet DualRecovery's self-test,
 # which a fault in a real run hardly ever does.
@@ -61,12 +61,12 @@ class _Forks(Callback):
             checkpoint.pop(key, None)
 
 
-def clean_run(lab: Lab, precision: str, phases: list[int], folder: Path) -> dict[str, Any]:
+def clean_run(runner: TrialRunner, precision: str, phases: list[int], folder: Path) -> dict[str, Any]:
     """The detector runs too, so that each fork has the history that a real run would have."""
-    feed = lab.feed()
+    feed = runner.feed()
     steps: list[dict[str, Any]] = []
-    forks = _Forks(phases, max(phases) + (STEP_SPREAD if lab.plan.step_trials else 0), feed, folder, precision)
+    forks = _Forks(phases, max(phases) + (STEP_SPREAD if runner.plan.step_trials else 0), feed, folder, precision)
     callbacks = watched_by(lambda monitor, _: HealthyWatcher(monitor, steps.append))
-    lab.fit(lab.module(), precision, [*callbacks, forks], feed=feed)
+    runner.fit(runner.module(), precision, [*callbacks, forks], feed=feed)
     replace_file(folder / clean_steps_name(precision), encode({"version": RESULTS_VERSION, "steps": steps}))
     return {"forks": forks.forks, "digests": forks.digests, "loadable": forks.loadable}

@@ -11,8 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_llmft import DualRecovery, FaultInjector
-from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.outcomes import Band, Course
+from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Trial, flip_columns
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.measure.checksum import checksums
@@ -92,15 +92,15 @@ def _movement(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, 
     }
 
 
-def reference(lab: Lab, precision: str, phase: int, number: int, fork: Fork | None) -> dict[str, Any]:
+def reference(runner: TrialRunner, precision: str, phase: int, number: int, fork: Fork | None) -> dict[str, Any]:
     """Number 0 is the twin: what every trial of this phase would be without its fault."""
-    module, feed, follower = lab.module(), lab.feed(fork), _Follower(phase, lab.plan.horizon)
+    module, feed, follower = runner.module(), runner.feed(fork), _Follower(phase, runner.plan.horizon)
     if number:
         feed.change_seed(number, when=lambda: follower.step >= phase)
-    lab.fit(module, precision, [follower], fork, feed)
+    runner.fit(module, precision, [follower], fork, feed)
     course = follower.course
-    course.held_out = lab.held_out(module, precision)
-    if len(course.losses) < lab.plan.horizon:
+    course.held_out = runner.held_out(module, precision)
+    if len(course.losses) < runner.plan.horizon:
         raise ConfigurationError(f"The recipe stopped its own fit at step {follower.step}, within the horizon.")
     if not (course.finite and all(map(math.isfinite, [*course.losses, course.held_out]))):
         raise ConfigurationError(
@@ -110,14 +110,14 @@ def reference(lab: Lab, precision: str, phase: int, number: int, fork: Fork | No
     return asdict(course)
 
 
-def full_trial(lab: Lab, trial: Trial, fork: Fork | None, band: Band, *, protected: bool) -> dict[str, Any]:
-    module, twin = lab.module(), band.twin
-    follower = _Follower(trial.step, lab.plan.horizon, twin if trial.kind == "transient" else None, not protected)
+def full_trial(runner: TrialRunner, trial: Trial, fork: Fork | None, band: Band, *, protected: bool) -> dict[str, Any]:
+    module, twin = runner.module(), band.twin
+    follower = _Follower(trial.step, runner.plan.horizon, twin if trial.kind == "transient" else None, not protected)
     injector = FaultInjector([trial.fault()], seed=trial.seed)
-    protection = lab.protection(follower) if protected else []
+    protection = runner.protection(follower) if protected else []
     course, outcome, identical = follower.course, None, False
     try:
-        lab.fit(module, trial.precision, [injector, *protection, follower], fork)
+        runner.fit(module, trial.precision, [injector, *protection, follower], fork)
     except UnrecoverableFault:
         outcome = "stopped"
     except Exception as error:
@@ -128,9 +128,9 @@ def full_trial(lab: Lab, trial: Trial, fork: Fork | None, band: Band, *, protect
         if identical := bool(course.losses) and follower.matches(twin, len(course.losses)):
             outcome, course.held_out = "masked", twin.held_out
         elif course.finite:
-            if len(course.losses) < lab.plan.horizon:
+            if len(course.losses) < runner.plan.horizon:
                 raise RuntimeError(f"the recipe stopped its own fit at step {follower.step}")
-            course.held_out = lab.held_out(module, trial.precision)
+            course.held_out = runner.held_out(module, trial.precision)
     columns = {
         "outcome": outcome or band.judge(course),
         "identical": identical,

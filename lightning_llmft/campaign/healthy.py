@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft import FeatureExtractor
 from lightning_llmft.callbacks.assembly import protect_fit
-from lightning_llmft.campaign.lab import quiet_detector
+from lightning_llmft.campaign.trial_runner import quiet_detector
 from lightning_llmft.detection.features import Features
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.watcher import Watcher

@@ -13,8 +13,8 @@ from torch import Tensor
 from lightning_llmft import FaultInjector
 from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.healthy import HealthyWatcher, pass_columns, watched_by
-from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.outcomes import HARMFUL
+from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Trial, flip_columns
 from lightning_llmft.engine.attributes import AttributeWatch
 from lightning_llmft.engine.monitor import Attempt, Monitor
@@ -31,7 +31,7 @@ Running = Callable[[str], AbstractContextManager[dict[str, Any]]]
 
 
 def step_trials(
-    lab: Lab, trials: Sequence[Trial], fork: Fork | None, running: Running, expected: str | None = None
+    runner: TrialRunner, trials: Sequence[Trial], fork: Fork | None, running: Running, expected: str | None = None
 ) -> None:
     """All of ``trials`` have one precision and phase, at which the clean run had the digest ``expected``."""
     check = _ForkCheck(trials[0].phase, expected)
@@ -42,9 +42,9 @@ def step_trials(
             columns["forked_exactly"] = check.is_exact
             yield columns
 
-    track = lab.plan.protection.get("track", ())
+    track = runner.plan.protection.get("track", ())
     callbacks = watched_by(lambda monitor, trainer: _Striker(monitor, trainer, trials, track, checked))
-    lab.fit(lab.module(), trials[0].precision, [*callbacks, check], fork)
+    runner.fit(runner.module(), trials[0].precision, [*callbacks, check], fork)
 
 
 class _ForkCheck(Callback):

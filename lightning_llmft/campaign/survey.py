@@ -12,9 +12,9 @@ from torch import nn
 
 from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.imports import resolve
-from lightning_llmft.campaign.lab import Lab
 from lightning_llmft.campaign.plan import values_of
 from lightning_llmft.campaign.plan_checks import refusal
+from lightning_llmft.campaign.trial_runner import TrialRunner
 from lightning_llmft.campaign.trials import Target
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import Fault
@@ -66,14 +66,14 @@ class _Survey(Callback):
             self.state_bytes = sum(slot.tensor.numel() * slot.tensor.element_size() for slot in slots.values())
 
 
-def survey(lab: Lab) -> dict[str, Any]:
-    plan, problems = lab.plan, _check_corruptions(lab)
+def survey(runner: TrialRunner) -> dict[str, Any]:
+    plan, problems = runner.plan, _check_corruptions(runner)
     surveys: list[_Survey] = []
     costs = {}
     for precision in dict.fromkeys(values_of(plan.faults.precisions)):
-        started, module, seen = time.perf_counter(), lab.module(), _Survey()
+        started, module, seen = time.perf_counter(), runner.module(), _Survey()
         # Step trials repeat a step as a replay does, so they need its self-test too.
-        lab.fit(module, precision, [seen, *(lab.protection(seen) if plan.paired or plan.step_trials else ())])
+        runner.fit(module, precision, [seen, *(runner.protection(seen) if plan.paired or plan.step_trials else ())])
         if len(seen.seconds) < _STEPS:
             raise ConfigurationError(f"the recipe stopped its own fit after {len(seen.seconds)} steps")
         if not surveys:
@@ -81,7 +81,7 @@ def survey(lab: Lab) -> dict[str, Any]:
         surveys.append(seen)
         if plan.full_trials:
             try:
-                lab.held_out(module, precision)
+                runner.held_out(module, precision)
             except ConfigurationError as error:
                 problems.append(str(error))
         other = time.perf_counter() - started - sum(seen.seconds)
@@ -146,9 +146,9 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
     return targets
 
 
-def _check_corruptions(lab: Lab) -> list[str]:
+def _check_corruptions(runner: TrialRunner) -> list[str]:
     problems = []
-    for path in values_of(lab.plan.faults.corruptions):
+    for path in values_of(runner.plan.faults.corruptions):
         if "." in path:
             expected = f"`faults.corruptions`: {path}(values, generator) must return a tensor shaped like `values`"
             try:

@@ -21,12 +21,12 @@ from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.folder import Folder, clean_unit
 from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
 from lightning_llmft.campaign.imports import check_imports
-from lightning_llmft.campaign.lab import Fork, Lab
 from lightning_llmft.campaign.messages import receive, send
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.plan_checks import refusal
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
+from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import PROTECTED, Trials
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 
@@ -38,47 +38,47 @@ class Worker:
         self._band = functools.cache(folder.band)
 
     @functools.cached_property
-    def _lab(self) -> Lab:
+    def _runner(self) -> TrialRunner:
         check_imports(self._plan, problems := Problems("The plan"))
         if problems.found:
             raise refusal(problems.found)
-        lab = Lab(self._plan, self._device, self._folder.scratch)
+        runner = TrialRunner(self._plan, self._device, self._folder.scratch)
         # What is left stays for good, and collections between runs need not walk it.
         gc.collect()
         gc.freeze()
-        return lab
+        return runner
 
     @functools.cached_property
     def _trials(self) -> Trials:
         return self._folder.trials()
 
     def run(self, units: list[str]) -> None:
-        lab, kind = self._lab, units[0].partition("-")[0]
+        runner, kind = self._runner, units[0].partition("-")[0]
         if kind == "step":
             trials = [self._trials[unit] for unit in units]
             precision, phase = trials[0].precision, trials[0].phase
             expected = self._folder.prepared(clean_unit(precision))["digests"].get(str(phase))
-            step_trials(lab, trials, self._fork(precision, phase), self._running, expected)
+            step_trials(runner, trials, self._fork(precision, phase), self._running, expected)
             return
         for unit in units:
             if kind == "full":
                 trial = self._trials[unit.removesuffix(PROTECTED)]
                 fork, band = self._fork(trial.precision, trial.phase), self._band(trial.precision, trial.phase)
                 with self._running(unit) as columns:
-                    columns.update(full_trial(lab, trial, fork, band, protected=unit != trial.id))
+                    columns.update(full_trial(runner, trial, fork, band, protected=unit != trial.id))
             else:
                 send(self._connection, {"unit": unit, "result": self._prepare(unit)})
 
     def _prepare(self, unit: str) -> dict[str, Any]:
         kind, _, rest = unit.partition("-")
         if kind == "survey":
-            return survey(self._lab)
+            return survey(self._runner)
         if kind == "clean":
             groups = self._trials.groups("step") + self._trials.groups("full")
             phases = sorted({phase for precision, phase in groups if precision == rest})
-            return clean_run(self._lab, rest, phases, self._folder.clean)
+            return clean_run(self._runner, rest, phases, self._folder.clean)
         precision, phase, number = rest.rsplit("-", 2)
-        return reference(self._lab, precision, int(phase), int(number), self._fork(precision, int(phase)))
+        return reference(self._runner, precision, int(phase), int(number), self._fork(precision, int(phase)))
 
     def _fork(self, precision: str, phase: int) -> Fork | None:
         fork = self._folder.prepared(clean_unit(precision))["forks"].get(str(phase))

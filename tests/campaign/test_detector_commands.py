@@ -28,11 +28,13 @@ def finished(tmp_path_factory):
     return folder
 
 
-def test_the_evaluation_raises_the_alarms_of_the_live_callbacks(finished, make_lab):
-    [run], lab, trials = read_runs([finished]), make_lab(PLAN), Folder(finished).trials()
+def test_the_evaluation_raises_the_alarms_of_the_live_callbacks(finished, make_runner):
+    [run], runner, trials = read_runs([finished]), make_runner(PLAN), Folder(finished).trials()
 
     def live(*callbacks, rate):
-        lab.fit(lab.module(), "32-true", [*callbacks, detector := FaultDetector(false_alarm_rate=rate), DualRecovery()])
+        runner.fit(
+            runner.module(), "32-true", [*callbacks, detector := FaultDetector(false_alarm_rate=rate), DualRecovery()]
+        )
         return [alarm.step for alarm in detector.alarms]
 
     offline = [one.step for one, alarmed in decisions(run, shipped_model(), 0.1) if alarmed and one.site is None]

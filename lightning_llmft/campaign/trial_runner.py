@@ -37,7 +37,7 @@ def quiet_detector() -> FaultDetector:
     return FaultDetector(verbose=False, event_log=os.devnull)
 
 
-class Lab:
+class TrialRunner:
     def __init__(self, plan: Plan, device: str, scratch: Path) -> None:
         self.plan = plan
         self._device, self._scratch = torch.device(device), scratch
