@@ -22,7 +22,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_llmft.campaign.clean_run import clean_run
-from lightning_llmft.campaign.messages import encode
+from lightning_llmft.campaign.folder import encode
 from lightning_llmft.campaign.plan_checks import checked_plan
 from lightning_llmft.campaign.schedule import trial_jobs
 from lightning_llmft.campaign.step_trials import step_trials

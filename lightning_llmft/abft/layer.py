@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_llmft.abft.backward import watch_backward
 from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Check, Detection, PassState, Unread
-from lightning_llmft.abft.product import Product
+from lightning_llmft.abft.product import Product, watch_backward
 from lightning_llmft.abft.roofline import fastest, intensity, measure_roofline
 from lightning_llmft.abft.tables import DTYPES, input_rounding
 from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault

@@ -1,17 +1,16 @@
-"""Putting checks on a model's layers, and taking them off."""
+"""Putting checks on a model's layers and taking them off, and repeating a forward pass that failed them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Detection, Unread
 from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, follow_optimizers, has_own_forward
-from lightning_llmft.abft.rewind import can_rewind, remember
 from lightning_llmft.abft.tables import DTYPES
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
@@ -21,6 +20,15 @@ from lightning_llmft.pytorch.shards import is_distributed
 from lightning_llmft.text import counted, listed, say
 
 SCHEMES = ("auto", "global", "fused")
+# Caches that only append, or write each position once. Others roll or overwrite what they hold.
+_REWINDABLE = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "StaticLayer",
+    "DynamicCache",
+    "StaticCache",
+    "EncoderDecoderCache",
+}
 
 
 def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbose: bool = True) -> "Protection":
@@ -229,3 +237,42 @@ def _layers_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
             else:
                 skipped.append(plain_name(path))
     return chosen, skipped
+
+
+def can_rewind(arguments: Iterable[Any]) -> bool:
+    return all(type(holder).__name__ in _REWINDABLE for argument in arguments for holder in _holders(argument))
+
+
+def remember(arguments: Iterable[Any], device: torch.device) -> Callable[[], None]:
+    """A cache that grows replaces its tensors, and one of fixed size writes the same places again."""
+    backend = None if device.type == "cpu" else torch.get_device_module(device)
+    generators = torch.get_rng_state(), backend and backend.get_rng_state(device)
+    holders = [holder for argument in arguments for holder in _holders(argument)]
+    saved = [{key: _kept(value) for key, value in vars(holder).items()} for holder in holders]
+
+    def rewind() -> None:
+        torch.set_rng_state(generators[0])
+        if backend:
+            backend.set_rng_state(generators[1], device)
+        for holder, entries in zip(holders, saved, strict=True):
+            vars(holder).clear()
+            vars(holder).update({key: restore() for key, restore in entries.items()})
+
+    return rewind
+
+
+def _holders(value: Any) -> list[Any]:
+    if not any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__):
+        return []
+    members = (one for inner in vars(value).values() for one in (inner if isinstance(inner, list) else [inner]))
+    return [value, *(holder for member in members for holder in _holders(member))]
+
+
+def _kept(value: Any) -> Callable[[], Any]:
+    if isinstance(value, Tensor) and value.numel() == 1:  # a length, which is counted in place
+        count = value.clone()
+        return lambda: value.copy_(count)
+    if isinstance(value, list | dict):
+        members = value.copy()
+        return members.copy
+    return lambda: value

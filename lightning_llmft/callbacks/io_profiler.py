@@ -13,8 +13,8 @@ from lightning_llmft.integrations.lightning.host import collectives_of
 from lightning_llmft.integrations.lightning.phases import follow_fit
 from lightning_llmft.io import phases
 from lightning_llmft.io.meter import Origin
+from lightning_llmft.io.profile import bound_by_io
 from lightning_llmft.io.recording import Recording
-from lightning_llmft.io.waiting import bound_by_io
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.text import say
 

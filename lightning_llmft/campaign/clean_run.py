@@ -9,10 +9,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft.campaign.feed import Feed
-from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, replace_file
+from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, encode, replace_file
 from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.healthy import HealthyWatcher, watched_by
-from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.plan import STEP_SPREAD
 from lightning_llmft.campaign.trial_runner import TrialRunner
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import functools
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.campaign.messages import encode
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.trials import Target, Trials
@@ -187,6 +187,19 @@ def replace_file(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def encode(value: Any) -> bytes:
+    """NaN and infinity become null, which keeps a column of numbers one for pandas."""
+    return json.dumps(_finite(value), allow_nan=False, separators=(",", ":")).encode()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    return [_finite(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
 def _read(path: Path) -> dict[str, Any]:

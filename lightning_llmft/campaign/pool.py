@@ -4,6 +4,7 @@ The standard library's pools cannot time out one task, and lose all of them when
 """
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -12,12 +13,11 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Protocol
 
-from lightning_llmft.campaign.folder import Folder
-from lightning_llmft.campaign.messages import receive, send
+from lightning_llmft.campaign.folder import Folder, encode
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.errors import ConfigurationError, LLMFTError
 
@@ -45,6 +45,14 @@ class Executor(Protocol):
         """Gives each unit's result, in any order. Raises if anything but a trial fails."""
 
     def close(self) -> None: ...
+
+
+def send(connection: Connection, message: dict[str, Any]) -> None:
+    connection.send_bytes(encode(message))
+
+
+def receive(connection: Connection) -> dict[str, Any]:
+    return json.loads(connection.recv_bytes())
 
 
 class _Process:

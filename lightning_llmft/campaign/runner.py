@@ -13,12 +13,18 @@ from typing import Any
 from tqdm import tqdm
 
 from lightning_llmft.arguments import Problems, user_path
-from lightning_llmft.campaign.estimate import default_timeout, print_estimate, trial_seconds
 from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.plan_checks import checked_plan, refusal
 from lightning_llmft.campaign.pool import Executor, Pool, Setup
-from lightning_llmft.campaign.schedule import full_job, rows_of, trial_jobs
+from lightning_llmft.campaign.schedule import (
+    default_timeout,
+    full_job,
+    print_estimate,
+    rows_of,
+    trial_jobs,
+    trial_seconds,
+)
 from lightning_llmft.campaign.slurm import Slurm
 from lightning_llmft.campaign.summary import plain_console, report
 from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION

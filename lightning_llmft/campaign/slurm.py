@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.campaign.messages import encode
+from lightning_llmft.campaign.folder import encode
 from lightning_llmft.campaign.pool import Job, Pool, Result, Setup
 from lightning_llmft.errors import ConfigurationError, LLMFTError
 

@@ -1,7 +1,8 @@
 """What a campaign found, in the terminal and as a page."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,90 @@ from lightning_llmft.arguments import user_path
 from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units, replace_file
 from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
-from lightning_llmft.campaign.tally import Tally, groups_of
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
 from lightning_llmft.text import counted, listed, printable
 
+Row = dict[str, Any]
+_JUDGED = (*OUTCOMES, "harmless", "harmful")
 _AXES = {
     "block": "block",
     "layer": "layer, over all blocks",
     "corruption": "corruption",
     "phase": "precision and phase",
 }
+
+
+class Tally:
+    """Attributes:
+    outcomes: For ``step``, ``full`` and ``protected`` trials.
+    pairs: By the outcomes without and with protection.
+    cells: For each kind of trial and each axis: the outcomes, by that axis's value and the site.
+    examples: The first full trial with each outcome.
+    notable: Counts of what a reader should know to trust the rest.
+    """
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self.pairs: Counter[tuple[str, str]] = Counter()
+        self.cells: dict[tuple[str, str], dict[tuple[Any, str], Counter[str]]] = defaultdict(
+            lambda: defaultdict(Counter)
+        )
+        self.examples: dict[str, Row] = {}
+        self.errors: Counter[str] = Counter()
+        self.notable: Counter[str] = Counter()
+        seen = set()
+        for row in rows:
+            if row["id"] not in seen:
+                seen.add(row["id"])
+                self._add(row)
+
+    def _add(self, row: Row) -> None:
+        kind, outcome = row["trial"], row["outcome"]
+        self.outcomes[kind][outcome] += 1
+        for key in ("error", "protected_error"):
+            if row.get(key) and (row[key] in self.errors or len(self.errors) < 1000):
+                self.errors[row[key]] += 1
+        if (protected := row.get("protected_outcome")) is not None:
+            self.outcomes["protected"][protected] += 1
+            self.pairs[outcome, protected] += 1
+            self.notable["repaired"] += outcome in NOT_MASKED and bool(row.get("protected_identical"))
+        if outcome != "unmeasured":
+            for axis, value in _axes(row).items():
+                self.cells[kind, axis][value, row["site"]][outcome] += 1
+        if outcome not in _JUDGED:
+            return
+        self.notable[f"inexact {kind} forks"] += not row["forked_exactly"]
+        self.notable[f"{kind} unchanged"] += row["changed"] == 0
+        if kind == "step":
+            if outcome == "harmful" and row["site"] != "weight":  # a stored weight is for checksums to find
+                self.notable["harmful in a pass"] += 1
+                self.notable["harmful alarmed"] += row["alarm"]
+            self.notable["non-finite"] += not row["finite"]
+        else:
+            self.notable["identical"] += row["identical"]
+            # A masked trial that was not cut short has a whole curve to show.
+            if outcome not in self.examples or (self.examples[outcome]["identical"] and not row["identical"]):
+                self.examples[outcome] = row
+
+
+def _axes(row: Row) -> dict[str, Any]:
+    axes = {"site": "all", "phase": (row["precision"], row["phase"])}
+    several = "" if (row["bit_count"] or 1) == 1 else f", {row['bit_count']} bits"
+    axes["corruption"] = f"{row['corruption']}{several}, {row['region']}"
+    if row["module"] is not None:
+        axes |= groups_of(row["module"])
+    if row["bit_count"] == 1 and row.get("changed"):
+        axes[f"bit {row['dtype']}"] = row["bit"]
+    return axes
+
+
+def groups_of(module: str) -> dict[str, str]:
+    """`h.3.mlp.fc` is in the block `h.3`, and is the layer `h.*.mlp.fc`."""
+    if found := re.fullmatch(r"(.*?\.|)(\d+)(\..+)", module, re.DOTALL):
+        return {"block": found[1] + found[2], "layer": f"{found[1]}*{found[3]}"}
+    return {"block": module, "layer": module}
 
 
 def plain_console() -> Console:

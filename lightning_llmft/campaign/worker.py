@@ -21,9 +21,9 @@ from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.folder import Folder, clean_unit
 from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
 from lightning_llmft.campaign.imports import check_imports
-from lightning_llmft.campaign.messages import receive, send
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.plan_checks import refusal
+from lightning_llmft.campaign.pool import receive, send
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trial_runner import Fork, TrialRunner

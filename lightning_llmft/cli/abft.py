@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_llmft.arguments import Problems, user_path
-from lightning_llmft.cli.run_folder import new_run_folder
+from lightning_llmft.cli.output import new_run_folder
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.text import aligned, listed, printable
 
@@ -42,7 +42,7 @@ def _profile(arguments: argparse.Namespace) -> None:
     from lightning_llmft.abft.roofline import measure_roofline
     from lightning_llmft.abft.survey import survey
     from lightning_llmft.finetune.pretrained import cache_argument, load_model
-    from lightning_llmft.reports.roofline import Point, draw_roofline
+    from lightning_llmft.reports.figures import Point, draw_roofline
 
     try:
         device = torch.empty(1, device=arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")).device

@@ -16,15 +16,14 @@ from transformers.utils import logging as transformers_logging
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
 from lightning_llmft.arguments import user_path
-from lightning_llmft.cli.quiet import without_noise
-from lightning_llmft.cli.run_folder import new_run_folder
+from lightning_llmft.cli.output import new_run_folder, without_noise
 from lightning_llmft.errors import ConfigurationError, LLMFTError
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL
 from lightning_llmft.finetune.tiny import TINY_MODELS
 from lightning_llmft.measure.checksum import Checksums, checksums
 from lightning_llmft.records import Action
-from lightning_llmft.reports.curves import Curve, save_curves
+from lightning_llmft.reports.figures import Curve, save_curves
 
 _STEPS, _GRADIENT_STEP, _WEIGHT_STEP = 26, 14, 20
 

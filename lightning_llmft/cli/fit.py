@@ -21,14 +21,13 @@ from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.callbacks.base import find_callback
 from lightning_llmft.cli.config_parser import ConfigParser, check_values
 from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning
-from lightning_llmft.cli.quiet import without_noise
+from lightning_llmft.cli.output import new_run_folder, without_noise
 from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished, note_run
-from lightning_llmft.cli.run_folder import new_run_folder
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.files.yaml_files import naming_lines
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.integrations.lightning.restarts import ChosenStart
-from lightning_llmft.io.paths import FOLDER_VARIABLE
+from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.cli import io_advice
-from lightning_llmft.cli.quiet import plain_warnings
-from lightning_llmft.cli.run_folder import new_run_folder
+from lightning_llmft.cli.output import new_run_folder, plain_warnings
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io import tracing
 from lightning_llmft.io.comparison import Figure, compare

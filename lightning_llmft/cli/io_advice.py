@@ -9,8 +9,7 @@ from typing import Any
 
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.io.advice import Level, Plan, plan
-from lightning_llmft.io.failures import read_failures
+from lightning_llmft.io.advice import Level, Plan, plan, read_failures
 from lightning_llmft.io.sources import load
 from lightning_llmft.text import aligned, counted, duration
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import yaml
 
-from lightning_llmft.cli.run_folder import run_numbers
+from lightning_llmft.cli.output import run_numbers
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.recovery.checkpoints import find_checkpoints, newest_good
 from lightning_llmft.text import say

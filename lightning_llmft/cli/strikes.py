@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from lightning_llmft.arguments import user_path
-from lightning_llmft.cli.quiet import plain_warnings
+from lightning_llmft.cli.output import plain_warnings
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, read_strikes
 from lightning_llmft.text import aligned, printable

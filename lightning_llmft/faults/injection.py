@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.faults import targets
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
-from lightning_llmft.faults.products import strike_product
 from lightning_llmft.faults.strike import Strike
-from lightning_llmft.faults.tap import close_tap, open_tap, tap
+from lightning_llmft.faults.tap import close_tap, open_tap, strike_product, tap
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.modules import compiled_modules, with_main_output
 from lightning_llmft.pytorch.parallelism import Parallelism, on_own_gradient, put_first

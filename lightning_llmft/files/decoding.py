@@ -1,7 +1,14 @@
-"""Turns a file's bytes into text with plain line ends."""
+"""Users' files as text: whole, or line by line."""
 
+import bz2
 import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from lightning_llmft.errors import ConfigurationError
 
@@ -15,6 +22,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+LONGEST_LINE = 1_000_000
+_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -57,3 +66,25 @@ def _unmarked_encoding(raw: bytes) -> str:
     if max(even, odd) > min(len(raw), 4096) / 8 and abs(even - odd) > max(even, odd) / 2:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
+
+
+def lines_of(path: Path, on_cut: Callable[[str], None] | None = None) -> Iterator[str]:
+    """Without their ends. A last line that has none is yielded too, since it may be whole."""
+    try:
+        with path.open("rb") as raw:
+            start = raw.peek(6)[:6]
+            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            stream = next((unpack(raw) for magic, unpack in _PACKED.items() if start.startswith(magic)), raw)
+            with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="replace") as text:
+                while line := text.readline(LONGEST_LINE):
+                    if len(line) == LONGEST_LINE:
+                        raise ConfigurationError(
+                            f"{path} is no trace: a line is over {LONGEST_LINE:,} characters long."
+                        )
+                    if line := line.strip():
+                        yield line
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError):
+        if on_cut:
+            on_cut(f"{path} is cut off or damaged, and was read up to there.")
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -8,6 +8,10 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.errors import ConfigurationError
@@ -15,6 +19,8 @@ from lightning_llmft.finetune.batches import IGNORED, Batch
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_model, load_tokenizer
 from lightning_llmft.finetune.text_data import TextData
 from lightning_llmft.pytorch.collectives import Collectives
+
+_ADAPTER = "default"
 
 
 class CausalLM(LightningModule):
@@ -68,9 +74,7 @@ class CausalLM(LightningModule):
             enable = getattr(self.model, "activation_checkpointing_enable", None)
             (enable or self.model.gradient_checkpointing_enable)()
         if lora_rank:
-            from lightning_llmft.finetune.lora import add_adapters  # peft is slow to import.
-
-            add_adapters(self.model, lora_rank)
+            _add_adapters(self.model, lora_rank)
         # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.
         self.model.train()
 
@@ -92,9 +96,7 @@ class CausalLM(LightningModule):
 
     def configure_model(self) -> None:
         if self.device_mesh is not None:  # under ModelParallelStrategy
-            from lightning_llmft.finetune.sharding import shard
-
-            shard(self.model, self.device_mesh)
+            _shard(self.model, self.device_mesh)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The mean loss over the batch's labelled tokens."""
@@ -166,10 +168,9 @@ class CausalLM(LightningModule):
         if getattr(strategy, "zero_stage_3", False):
             raise ConfigurationError("Under ZeRO 3 the weights are in the last checkpoint: run its zero_to_fp32.py.")
         if strategy and isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
-            from lightning_llmft.finetune.sharding import whole_weights
-
             assert strategy.model is not None
-            whole = whole_weights(strategy.model)
+            on_rank_0 = StateDictOptions(full_state_dict=True, cpu_offload=True)
+            whole = get_model_state_dict(strategy.model, options=on_rank_0)
             if self.global_rank == 0:
                 unsharded = CausalLM(self.hparams["model"], lora_rank=self.hparams["lora_rank"])
                 unsharded.load_state_dict(whole)
@@ -180,14 +181,55 @@ class CausalLM(LightningModule):
         folder = user_path(folder)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigurationError(f"{folder} exists already. Save the model in a new or empty folder.")
-        weights = None
-        if self.hparams["lora_rank"]:
-            from lightning_llmft.finetune.lora import merged_weights
-
-            weights = merged_weights(self.model)
+        weights = _merged_weights(self.model) if self.hparams["lora_rank"] else None
         self.model.save_pretrained(folder, state_dict=weights)
         self.tokenizer.save_pretrained(folder)
 
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in weights.items()}
+
+
+def _add_adapters(model: PreTrainedModel, rank: int) -> None:
+    """Freezes the model and adapts every linear layer but the output head, in place."""
+    from peft import LoraConfig, inject_adapter_in_model  # slow to import
+
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        # GPT-2 stores its matrices transposed.
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    inject_adapter_in_model(config, model, _ADAPTER)
+
+
+@torch.no_grad()
+def _merged_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The state dict of the plain architecture.
+
+    peft's own merge edits the live weights, and unmerging does not give the same bits back.
+    """
+    from peft.tuners import lora
+
+    weights = {
+        key.replace(".base_layer.", "."): tensor for key, tensor in model.state_dict().items() if ".lora_" not in key
+    }
+    for name, module in model.named_modules():
+        if isinstance(module, lora.Linear):
+            base = weights[f"{name}.weight"]
+            weights[f"{name}.weight"] = (base + module.get_delta_weight(_ADAPTER)).to(base.dtype)
+    return weights
+
+
+def _shard(model: Any, mesh: Any) -> None:
+    """Each decoder layer is a unit, and the rest of the model is one."""
+    if isinstance(model, FSDPModule):
+        return
+    if mesh["tensor_parallel"].size() > 1:
+        raise ConfigurationError(
+            "CausalLM shards with FSDP2 alone. Pass ModelParallelStrategy(tensor_parallel_size=1)."
+        )
+    layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    for unit in (*layers, model):
+        fully_shard(unit, mesh=mesh["data_parallel"])

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from lightning_llmft.finetune.json_rows import decode_json
-from lightning_llmft.finetune.rows import Row, field_key, matching_layouts, no_layout
+from lightning_llmft.finetune.rows import Row, decode_json, field_key, matching_layouts, no_layout
 
 _ROLES = {
     "system": "system",

@@ -1,8 +1,10 @@
 """Loads models and tokenizers by name or folder, without running or unpickling anything in them."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 
 from lightning_llmft.arguments import user_path
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.finetune.hub import could_be_hub_name, first_line
 from lightning_llmft.finetune.tiny import TINY_MODELS, byte_tokenizer, tiny_model
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
@@ -59,3 +60,14 @@ def _loading(what: str, name: str) -> Iterator[str]:
 def cache_argument(model: Any) -> str:
     """Later releases of transformers have renamed it."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def could_be_hub_name(name: str) -> bool:
+    """False for what can only be a path, so that a mistyped path is not looked up on the network."""
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII) is not None and not Path(name).is_file()
+
+
+def first_line(error: BaseException) -> str:
+    """The cause in a library's error, without the pages of advice that follow it."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__

@@ -1,11 +1,16 @@
-"""What every reader yields, and the field names that rows are recognised by."""
+"""The rows of JSON Lines and CSV files, and the field names that they are recognised by."""
 
+import csv
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import MAX_BYTES
 
 # One name is a text or a chat. Of several, the last is the response and the others make up the prompt.
 _LAYOUTS = [
@@ -24,6 +29,13 @@ _LAYOUTS = [
     ("instruction", "input", "response"),
     ("instruction", "context", "response"),
 ]
+MAX_DEPTH = 32
+
+_GAP = re.compile(r"[\s,]*")
+_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+_HEADER_WITHIN = 20  # lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,3 +80,123 @@ def no_layout(keys: Collection[str], fields: Sequence[str] | None) -> str:
         f"the fields are {found}, but text, messages, prompt and response, question and answer, or "
         "instruction and output were expected. Name others with `fields`, as in [body] or [query, reply]"
     )
+
+
+def json_rows(source: str, text: str) -> Iterator[Row]:
+    end = len(text.rstrip())
+    start = len(text) - len(text.lstrip())
+    if text.startswith("[", start) and text.endswith("]", 0, end):
+        # Decoding an array's items one by one gives each its line number.
+        start, end = start + 1, end - 1
+    line, counted = 1, 0
+    while (gap := _GAP.match(text, start)) and (start := gap.end()) < end:
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            if text[start] != "{":
+                found = text[start : start + 30].partition("\n")[0]
+                raise ValueError(f'expected an object such as {{"text": "..."}}, found {found!r}')
+            value, start = decode_json(text, start)
+        except ValueError as error:
+            raise ConfigurationError(f"{source}, line {line}: {error}.") from error
+        yield Row.of(source, f"line {line}", value.items())
+
+
+def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
+    """The value at ``start`` and where it ends. Raises ValueError with a cause that is fit to show."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ValueError(f"invalid JSON: {cause} (at line {error.lineno}, column {error.colno})") from error
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return value, end
+    raise ValueError(_TOO_DEEP)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the field {key!r} appears twice")
+        result[key] = value
+    return result
+
+
+# Numbers stay as written: an answer of 1.50 is the text "1.50".
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_float=str, parse_int=str)
+
+
+def table_rows(source: str, text: str, fields: Sequence[str] | None, notes: list[str]) -> Iterator[Row]:
+    """Yields the rows, and says in ``notes`` which lines with content were not rows."""
+    if not text.strip():
+        return
+    lines = text.split("\n", _HEADER_WITHIN)
+    at, delimiter = _find_header(source, lines[:_HEADER_WITHIN], fields)
+    header = _keys(lines[at], delimiter)
+    width = max(index + 1 for index, key in enumerate(header) if key)
+    if len(header) == 1:
+        # A spreadsheet that separates with semicolons leaves the commas of a single column unquoted.
+        delimiter = _NO_DELIMITER
+        notes.append(f"The header on line {at + 1} has one column, so rows are not split.")
+    if any(line.strip(_DELIMITERS + " ") and not line.startswith("sep=") for line in lines[:at]):
+        notes.append(f"Skipped what is above the header on line {at + 1}.")
+
+    repeated = 0
+    for line, cells in _records(source, "\n".join(lines[at + 1 :]), delimiter, at + 2):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if [field_key(cell) for cell in cells] == header:
+            repeated += 1
+            continue
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            raise ConfigurationError(
+                f"{source}, line {line}: the header has {width} columns and this row has {len(cells)}. "
+                f"Put a value in double quotes if it holds {delimiter!r} or a line break."
+            )
+        yield Row.of(source, f"line {line}", (pair for pair in zip(header, cells, strict=False) if pair[0]))
+    if repeated:
+        notes.append(f"Skipped repeats of the header: {repeated}.")
+
+
+def is_tab_separated_header(line: str, fields: Sequence[str] | None) -> bool:
+    return "\t" in line and bool(matching_layouts(_keys(line, "\t"), fields))
+
+
+def _find_header(source: str, lines: list[str], fields: Sequence[str] | None) -> tuple[int, str]:
+    for at, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            if matching_layouts(_keys(line, delimiter), fields):
+                return at, delimiter
+    at = next((at for at, line in enumerate(lines) if line.strip() and not line.startswith("sep=")), 0)
+    keys = max((_keys(lines[at], delimiter) for delimiter in _DELIMITERS), key=len)
+    raise ConfigurationError(f"{source}, line {at + 1}: {no_layout(keys, fields)}.")
+
+
+def _keys(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+    return [field_key(cell) for cell in cells]
+
+
+def _records(source: str, text: str, delimiter: str, first_line: int) -> list[tuple[int, list[str]]]:
+    # Strict, because an unclosed quote would otherwise swallow the rows after it.
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    records, line = [], first_line
+    usual_limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        for cells in reader:
+            records.append((line, cells))
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise ConfigurationError(
+            f"{source}, line {line}: a quoted value does not end at the end of its cell ({error}). "
+            'Inside double quotes, write a double quote as "".'
+        ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
+    return records

@@ -1,15 +1,15 @@
-"""Chooses the reader for a source."""
+"""The rows of a source: a file, or a Hugging Face data set from the hub, a folder or a Parquet file."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from lightning_llmft.arguments import user_path
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.files.decoding import read_text
-from lightning_llmft.finetune.hub import could_be_hub_name
-from lightning_llmft.finetune.json_rows import json_rows
-from lightning_llmft.finetune.rows import Row
-from lightning_llmft.finetune.table_rows import is_tab_separated_header, table_rows
+from lightning_llmft.files.decoding import MAX_BYTES, read_text
+from lightning_llmft.finetune.pretrained import could_be_hub_name, first_line
+from lightning_llmft.finetune.rows import Row, is_tab_separated_header, json_rows, table_rows
 
 DEFAULT_SOURCE = "pydoc_data"
 
@@ -36,9 +36,7 @@ def read_rows(
     if not exists and (suffix in _FILE or not could_be_hub_name(source)):
         raise ConfigurationError(f"There is no file or folder {source!r} (looked for {path.absolute()}).")
     if source != DEFAULT_SOURCE and (not exists or path.is_dir() or suffix == ".parquet"):
-        from lightning_llmft.finetune.dataset_rows import dataset_rows  # datasets is slow to import.
-
-        return dataset_rows(str(path) if exists else source, subset, split)
+        return _dataset_rows(str(path) if exists else source, subset, split)
     if subset is not None or split != "train":
         raise ConfigurationError(f"{source}: `subset` and `split` apply to Hugging Face data sets only.")
     if source == DEFAULT_SOURCE:
@@ -55,3 +53,35 @@ def read_rows(
     if suffix in _TABLE or is_tab_separated_header(text.lstrip().partition("\n")[0], fields):
         return table_rows(source, text, fields, notes)
     return [Row(source, "line 1", {"text": text.lstrip("\n")})]
+
+
+def _dataset_rows(source: str, subset: str | None, split: str) -> Iterator[Row]:
+    try:
+        dataset = _load(source, subset, split)
+    except Exception as error:  # The hub, Arrow and the builders share no narrower base class.
+        what = "the data set" if Path(source).exists() else "a file, folder or Hugging Face data set"
+        cause = first_line(error.__cause__ or error)
+        raise ConfigurationError(f"Cannot load {what} {source!r}: {cause}.") from error
+    # The Arrow table holds the plain values: no image or audio column is decoded.
+    table = dataset.with_format("arrow")[:]
+    if table.nbytes > MAX_BYTES:
+        raise ConfigurationError(
+            f"{source}: the data set is over the limit of {MAX_BYTES >> 20} MiB, as all data is held in "
+            "memory. Take a part of it, as in `split: train[:10000]`."
+        )
+    for number, values in enumerate(table.to_pylist(), 1):
+        yield Row.of(source, f"row {number}", values.items())
+
+
+def _load(source: str, subset: str | None, split: str) -> Any:
+    import datasets  # slow to import
+
+    path = Path(source)
+    if path.is_file():
+        return datasets.Dataset.from_parquet(source, split=split)
+    if not ((path / "state.json").is_file() or (path / "dataset_dict.json").is_file()):
+        return datasets.load_dataset(source, subset, split=split)
+    saved = datasets.load_from_disk(source)
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    parts = datasets.ReadInstruction.from_spec(split).to_absolute({k: len(v) for k, v in splits.items()})
+    return datasets.concatenate_datasets([splits[p.splitname].select(range(p.from_, p.to)) for p in parts])

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_llmft.io.paths import OUTSIDE
 from lightning_llmft.io.phases import PHASES
-from lightning_llmft.io.schema import Run, Traffic
+from lightning_llmft.io.schema import OUTSIDE, Run, Traffic
 from lightning_llmft.text import byte_size
 
 WHOLE = "whole run"

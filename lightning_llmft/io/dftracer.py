@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.io.lines import lines_of
-from lightning_llmft.io.paths import MARK, OUTSIDE
-from lightning_llmft.io.schema import Run
+from lightning_llmft.files.decoding import lines_of
+from lightning_llmft.io.schema import MARK, OUTSIDE, Run
 from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
 from lightning_llmft.text import counted, listed
 

@@ -1,4 +1,4 @@
-"""The file io.json: writing it from the ranks' records, and reading it."""
+"""The file io.json: making it from the ranks' records, reading it, and whether it shows a wait for I/O."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.io.documents import read_document
+from lightning_llmft.files.documents import read_document
 from lightning_llmft.io.phases import PHASES
 from lightning_llmft.io.schema import Run, Traffic
 from lightning_llmft.text import byte_size, listed
@@ -21,6 +21,9 @@ _COMPARED = ("bytes_read", "bytes_written", "reads", "writes")
 _STORAGE = ("storage_bytes_read", "cached_bytes_read")
 # The kernel reads ahead, and so a little more than it was asked for.
 _UNEXPLAINED_FACTOR, _UNEXPLAINED_BYTES = 1.5, 10_000_000
+# Below this share of the training time, even storage without any delay would gain little.
+BOUND_FROM = 0.1
+_WAITS = {"data": "batches", "checkpoint": "checkpoints", "snapshot": "snapshots"}
 
 
 def profile_of(ranks: list[dict[str, Any]], *, started: float, steps: int, size: int, complete: bool) -> dict[str, Any]:
@@ -102,3 +105,21 @@ def read_profile(paths: list[Path]) -> Run:
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ConfigurationError(f"{path} is a damaged I/O profile: {cause}.") from error
+
+
+def bound_by_io(profile: dict[str, Any]) -> str:
+    phases = profile["phases"]
+    waits = {phase: phases[phase]["waited_seconds"] for phase in _WAITS}
+    if not profile["steps"] or not (total := sum(waits.values()) + phases["step"]["waited_seconds"]):
+        return "No step was completed, so it is unknown whether training is bound by I/O."
+    share, worst = sum(waits.values()) / total, max(waits, key=lambda phase: waits[phase])
+    parts = ", ".join(f"{waits[phase] / total:.1%} for {what}" for phase, what in _WAITS.items() if waits[phase])
+    text = (
+        f"Training is {'' if share >= BOUND_FROM else 'not '}bound by I/O: it waited {share:.1%} of its time ({parts})."
+    )
+    if share >= BOUND_FROM and worst == "data" and (fetched := phases["data"]["storage_bytes_read"]) is not None:
+        if fetched <= 0.01 * (phases["data"]["bytes_read"] or 0):
+            text += " Next to nothing came from a local disk, so suspect decoding, too few workers, or the network."
+        else:
+            text += f" {byte_size(fetched)} of the batches came from storage."
+    return text

@@ -8,10 +8,9 @@ from typing import Any
 
 from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.io import phases
-from lightning_llmft.io.meter import Meter, Origin
-from lightning_llmft.io.paths import FOLDER_VARIABLE
+from lightning_llmft.io.meter import Meter, Origin, Timeline
 from lightning_llmft.io.profile import PROFILE_NAME, keep_earlier, profile_of, write_profile
-from lightning_llmft.io.timeline import Timeline
+from lightning_llmft.io.schema import FOLDER_VARIABLE
 
 Gather = Callable[[dict[str, Any]], list[dict[str, Any]]]
 

@@ -1,5 +1,7 @@
-"""What any tool saw of one run. ``None`` is always *unknown*, never zero."""
+"""What any tool saw of a run, and the paths with a meaning of their own. ``None`` is *unknown*, never zero."""
 
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,6 +11,13 @@ from typing import Any
 SIZE_LIMITS = (100, 2**10, 10 * 2**10, 100 * 2**10, 2**20, 4 * 2**20, 10 * 2**20, 100 * 2**20, 2**30)
 SIZE_NAMES = ("0–100 B", "100 B–1 KiB", "1–10 KiB", "10–100 KiB", "100 KiB–1 MiB", "1–4 MiB", "4–10 MiB", "10–100 MiB")
 SIZE_NAMES += ("100 MiB–1 GiB", "over 1 GiB")  # type: ignore[assignment]
+# Before the profiler was made, and after it has finished.
+OUTSIDE = "outside"
+MARK = "/llmft-phase/"
+# Set by `llmft io trace`, so that each run's profile lands beside its trace.
+FOLDER_VARIABLE = "LLMFT_IO_DIR"
+_NO_FILE = re.compile(r"/(proc|sys)/|/dev/(?!shm/)|/dev/shm/(torch_|sem\.|__KMP)|/memfd:|[^/]")
+_NO_DATA = re.compile(r".*(\.so(\.[\d.]+)?|\.so\.cache| \(deleted\))$|/usr/(lib|share)/(.*/)?(locale|gconv)/|/etc/")
 
 
 @dataclass(slots=True)
@@ -79,3 +88,17 @@ class Run:
     gaps: list[str] = field(default_factory=list)
     profile: dict[str, Any] | None = None
     seconds: float | None = None
+
+
+def mark(phase: str) -> None:
+    """Asks for a file that does not exist. Tracers record that, and so learn the phase on their own clock."""
+    os.access(MARK + phase, os.F_OK)
+
+
+def is_file(path: str) -> bool:
+    """As opposed to a pipe, a socket, a device or the kernel's own pages."""
+    return bool(path) and not _NO_FILE.match(path)
+
+
+def is_data_mapping(path: str) -> bool:
+    return is_file(path) and not _NO_DATA.match(path)

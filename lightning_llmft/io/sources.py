@@ -8,11 +8,11 @@ from pathlib import Path
 
 from lightning_llmft.arguments import user_path
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import lines_of
+from lightning_llmft.files.documents import read_document
 from lightning_llmft.io import strace
 from lightning_llmft.io.darshan import read_darshan
 from lightning_llmft.io.dftracer import read_dftracer
-from lightning_llmft.io.documents import read_document
-from lightning_llmft.io.lines import lines_of
 from lightning_llmft.io.profile import PROFILE_FORMAT, read_profile
 from lightning_llmft.io.schema import Run
 from lightning_llmft.io.tracing import MANIFEST_FORMAT, MANIFEST_NAME, MANIFEST_VERSION, TOOLS

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_llmft.io.lines import lines_of
+from lightning_llmft.files.decoding import lines_of
 from lightning_llmft.io.schema import Run
 from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
 from lightning_llmft.text import counted

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lightning_llmft.errors import LLMFTWarning
-from lightning_llmft.io.paths import MARK, OUTSIDE, is_data_mapping, is_file
 from lightning_llmft.io.phases import PHASES
-from lightning_llmft.io.schema import SIZE_LIMITS, SIZE_NAMES, Run, Traffic
+from lightning_llmft.io.schema import MARK, OUTSIDE, SIZE_LIMITS, SIZE_NAMES, Run, Traffic, is_data_mapping, is_file
 
 MOST_FILES = 200_000
 OTHER_FILES = "(other files)"

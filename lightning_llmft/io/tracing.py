@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_llmft.errors import ConfigurationError, LLMFTError
-from lightning_llmft.io.paths import FOLDER_VARIABLE
+from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.io.strace import TRACED
 
 MANIFEST_NAME = "trace.json"

@@ -6,12 +6,11 @@ from collections import defaultdict
 from typing import Any
 
 from lightning_llmft.io.comparison import AGREES, DIFFERS, METRICS, ROBUST, VARIES, WHOLE, Figure, traffic_in
-from lightning_llmft.io.paths import OUTSIDE
 from lightning_llmft.io.phases import PHASES
-from lightning_llmft.io.schema import SIZE_NAMES, Run, Traffic
+from lightning_llmft.io.profile import bound_by_io
+from lightning_llmft.io.schema import OUTSIDE, SIZE_NAMES, Run, Traffic
 from lightning_llmft.io.sources import Study
 from lightning_llmft.io.tracing import TOOLS
-from lightning_llmft.io.waiting import bound_by_io
 from lightning_llmft.reports.page import Table, TablePage
 from lightning_llmft.text import aligned, byte_size, counted, printable
 

@@ -1,10 +1,12 @@
-"""Which warnings the commands show, and how."""
+"""Where the commands' output goes: each run into a new folder, so that none is overwritten, and warnings."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.text import printable, say
 
 # Lightning's advice about things that the commands do on purpose.
@@ -16,6 +18,26 @@ _NOISE = (
     ".* does not have many workers",
     ".*LeafSpec",
 )
+
+
+def run_numbers(out: Path) -> list[int]:
+    return sorted(int(m[1]) for path in out.glob("version_*") if (m := re.fullmatch(r"version_(\d+)", path.name)))
+
+
+def new_run_folder(out: Path) -> Path:
+    """Makes the next ``version_N`` in ``out``."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        number = max(run_numbers(out), default=-1) + 1
+        while True:
+            folder = out / f"version_{number}"
+            try:
+                folder.mkdir()
+                return folder
+            except FileExistsError:  # Another run started at the same moment.
+                number += 1
+    except OSError as error:
+        raise ConfigurationError(f"`out`: cannot make a folder in {out}: {error.strerror}.") from error
 
 
 @contextmanager
