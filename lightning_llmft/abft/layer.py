@@ -17,7 +17,7 @@ from lightning_llmft.abft.product import Product, watch_backward
 from lightning_llmft.abft.roofline import fastest, intensity, measure_roofline
 from lightning_llmft.abft.tables import DTYPES, input_rounding
 from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault
-from lightning_llmft.measure.checksum import checksums
+from lightning_llmft.measure.scan import checksums
 from lightning_llmft.pytorch.products import is_transposed, taps
 from lightning_llmft.pytorch.state import version_of
 from lightning_llmft.records import BEYOND_ROUND_OFF

@@ -21,7 +21,7 @@ from lightning_llmft.errors import ConfigurationError, LLMFTError
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL
 from lightning_llmft.finetune.tiny import TINY_MODELS
-from lightning_llmft.measure.checksum import Checksums, checksums
+from lightning_llmft.measure.scan import Checksums, checksums
 from lightning_llmft.records import Action
 from lightning_llmft.reports.figures import Curve, save_curves
 
