@@ -3,7 +3,18 @@
 import re
 from pathlib import Path
 
-from benchmarks import collectives, costs, false_alarms, memory, overhead, scaling, scoring, soak, step_trials
+from benchmarks import (
+    collectives,
+    costs,
+    false_alarms,
+    host_bound,
+    memory,
+    overhead,
+    scaling,
+    scoring,
+    soak,
+    step_trials,
+)
 from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
 from benchmarks.io import overhead as profiler_overhead
@@ -14,6 +25,16 @@ TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 def test_overhead(capsys):
     overhead.main([*TINY, "--block", "2", "--blocks", "2"])
     assert re.findall(r"(?m)^(.+): median ratio \d", capsys.readouterr().out) == list(overhead.VARIANTS)[1:]
+
+
+def test_the_host_bound_step(capsys):
+    small = ["--layers", "1", "--warm-up", "2", "--block", "1", "--blocks", "2"]
+    host_bound.main(small)
+    host_bound.main([*small, "--setups", "lightning", "--profile"])
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"(?s)protected: median ratio \d.*?plain copy: median.*?the same bits", printed)) == 4
+    assert "8 × 256 tokens a step" in printed and "threads: 2" in printed
+    assert "lightning_llmft" in printed.partition("2 protected steps")[2]
 
 
 def test_false_alarms(capsys):
