@@ -6,13 +6,12 @@ its batch. A corrupted activation or gradient between those tensors breaks it. N
 equations are the directions in which recent steps did not vary.
 """
 
-import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_llmft.detection.history import MINIMUM_VALUES, Deviation, Fitted, robust_level
+from lightning_llmft.detection.history import MINIMUM_VALUES, History, Window
 from lightning_llmft.measure.stats import Series
 
 WHOLE_MODEL = "the whole model"
@@ -21,6 +20,8 @@ _ROUND_OFF = 1e-5
 # Equations among n slopes show only after more than n steps.
 _SPARE_STEPS = 4
 _MOST_ROLES = 40
+# Squares of sums of these are still finite.
+_LARGEST = 1e100
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -37,15 +38,13 @@ class _Groups(NamedTuple):
     tensors: np.ndarray
     cells: np.ndarray
 
-    def rows(self, slopes: np.ndarray) -> np.ndarray:
-        """From steps by tensors to groups by steps by roles. Each row has length 1, since hard batches scale all."""
+    def directions(self, slopes: np.ndarray) -> np.ndarray:
+        """From one step's slopes to groups by roles. Each row has length 1, since hard batches scale all."""
         shape = len(self.names), int(self.roles.max())
-        sums = [np.bincount(self.cells, step[self.tensors], shape[0] * shape[1]).reshape(shape) for step in slopes]
-        rows = np.stack(sums, axis=1)
-        return rows / np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), 1e-300)
+        sums = np.bincount(self.cells, slopes[self.tensors], shape[0] * shape[1]).reshape(shape)
+        return sums / np.maximum(np.sqrt((sums * sums).sum(axis=1, keepdims=True)), 1e-300)
 
 
-@functools.lru_cache(maxsize=4)
 def _groups(names: tuple[str, ...]) -> _Groups:
     members: dict[str, list[int]] = {WHOLE_MODEL: list(range(len(names)))}
     for index, name in enumerate(names):
@@ -69,54 +68,58 @@ def _roles(names: list[str]) -> list[int]:
     return [role * _MOST_ROLES // len(numbers) for role in roles]
 
 
-class _Laws(NamedTuple):
-    groups: _Groups
-    inverse: np.ndarray
-    median: np.ndarray
-    spread: np.ndarray
-    record: np.ndarray
+class Balance(Window):
+    """How far a step's slopes lie from those of the last ``window`` accepted steps, by Mahalanobis distance.
 
+    Args:
+        history: Is given the past of the statistic ``imbalance``, which changes whenever the laws do.
+    """
 
-class Balance(Fitted[_Laws]):
-    """How far a step's slopes lie from those of the last ``window`` accepted steps, by Mahalanobis distance."""
+    def __init__(self, window: int, history: History) -> None:
+        super().__init__(window, ["slopes"])
+        self._history = history
+        self._regroup()
 
-    def compare(self, slopes: Series) -> tuple[Series, Deviation]:
-        columns = self._window.columns_of(slopes.names)
-        if self._fit is None or self._fit.groups is not _groups(self._window.names):
-            self._fit = self._find_laws()
-        laws, now = self._fit, np.zeros((1, len(self._window.names)))
-        now[0, columns] = _usable(slopes.values)
-        squares = _squared_distances(laws.groups.rows(now), laws.inverse)[:, 0]
-        level = _logarithm(squares)
-        over_median = level - laws.median
-        deviation = Deviation(over_median / laws.spread, over_median, level - laws.record)
-        return Series(laws.groups.names, np.sqrt(squares)), deviation
+    def _regroup(self) -> None:
+        self._groups = _groups(tuple(self._rows["slopes"]))
+        self._directions = np.stack([self._groups.directions(step) for step in np.nan_to_num(self._table.T)], axis=1)
 
-    def _find_laws(self) -> _Laws:
-        groups, past = _groups(self._window.names), np.nan_to_num(self._window.filled())
-        if len(past) < MINIMUM_VALUES:
-            unknown, width = np.full(len(groups.names), np.nan), groups.roles.max()
-            return _Laws(groups, np.zeros((len(unknown), width, width)), unknown, unknown, unknown)
-        rows = groups.rows(past)
-        inverse = np.linalg.inv(rows.transpose(0, 2, 1) @ rows + len(past) * _ROUND_OFF**2 * np.eye(rows.shape[2]))
-        # Each past step as it would have looked had it been left out: the fair yardstick for a new one.
-        leverage = _squared_distances(rows, inverse)
-        levels = _logarithm(leverage / np.maximum(1 - leverage, _ROUND_OFF**2)).T
-        levels[:, groups.roles + _SPARE_STEPS > len(past)] = np.nan
-        return _Laws(groups, inverse, *robust_level(levels))
+    def prepare(self) -> np.ndarray:
+        if self._fit is None:
+            steps, (groups, length, width) = len(self), self._directions.shape
+            self._fit, distances = np.zeros((groups, width, width)), np.zeros((groups, length))
+            if steps >= MINIMUM_VALUES:
+                # Oldest first, so that the sums do not depend on where a resumed run put its steps.
+                past = self._directions.take(self._steps.argsort()[length - steps :], axis=1)
+                self._fit = np.linalg.inv(past.transpose(0, 2, 1) @ past + steps * _ROUND_OFF**2 * np.eye(width))
+                # Each past step as it would have looked had it been left out: the fair yardstick for a new one.
+                leverage = _squared_distances(past, self._fit)
+                distances[:, :steps] = np.sqrt(leverage / np.maximum(1 - leverage, _ROUND_OFF**2))
+                distances[self._groups.roles + _SPARE_STEPS > steps] = np.nan
+            self._history.rewrite("imbalance", self._groups.names, distances)
+        return self._fit
+
+    def imbalance(self, slopes: Series) -> Series:
+        *_, directions = self._read(slopes)
+        return Series(self._groups.names, np.sqrt(_squared_distances(directions[:, None], self.prepare())[:, 0]))
 
     def add(self, step: int, slopes: Series) -> None:
-        self._add(step, slopes.names, _usable(slopes.values))
+        _, rows, values, directions = self._seen if self._seen[0] is slopes else self._read(slopes)
+        self._directions[:, self._add(step, rows, values)] = directions
+
+    def _read(self, slopes: Series) -> tuple[Series, np.ndarray, np.ndarray, np.ndarray]:
+        known, rows = len(self._table), self._rows_of("slopes", slopes.names)
+        if len(self._table) > known:
+            self._regroup()
+        values = np.minimum(np.maximum(slopes.values, -_LARGEST, dtype=float), _LARGEST)
+        values[np.isnan(values)] = 0
+        self._seen = slopes, rows, values, self._groups.directions(np.bincount(rows, values, len(self._table)))
+        return self._seen
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._regroup()
 
 
-def _usable(slopes: np.ndarray) -> np.ndarray:
-    return np.clip(np.nan_to_num(slopes), -1e100, 1e100)
-
-
-def _squared_distances(rows: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    return np.maximum(((rows @ inverse) * rows).sum(axis=2), 0)
-
-
-def _logarithm(squares: np.ndarray) -> np.ndarray:
-    """Of the distance. A group without any gradient counts as missing."""
-    return np.log10(squares, out=np.full(squares.shape, np.nan), where=squares > 0) / 2
+def _squared_distances(directions: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    return np.maximum(np.einsum("gsr,gsr->gs", directions @ inverse, directions), 0)

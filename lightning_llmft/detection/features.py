@@ -1,6 +1,5 @@
 """From thousands of per-tensor statistics to one vector of fixed length."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -50,49 +49,62 @@ def excesses(values: Mapping[str, float]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Features:
-    """One step's feature values, and the per-tensor figures behind them, from which reasons are written."""
+    """One step's feature values, and the per-tensor figures behind them, from which reasons are written.
+
+    ``sizes`` is in the order of ``STATISTICS``, and ``deviations`` holds the tensors of one statistic after another.
+    """
 
     values: dict[str, float]
     sizes: Sizes
-    deviations: dict[str, Deviation]
+    deviations: Deviation
     slopes: Series
+
+    def deviation(self, statistic: str) -> Deviation:
+        start = dict(zip(self.sizes, _starts(self.sizes), strict=False))[statistic]
+        return Deviation(*(values[start:][: len(self.sizes[statistic].names)] for values in self.deviations))
 
 
 class FeatureHistory:
     """Compares a step with the recent steps that were accepted."""
 
     def __init__(self, window: int) -> None:
-        self._histories = {statistic: History(window) for statistic in STATISTICS if statistic != "imbalance"}
-        self._balance = Balance(window)
+        self._history = History(window, STATISTICS)
+        self._balance = Balance(window, self._history)
+
+    def prepare(self) -> None:
+        """Optional: does the part of ``extract`` that needs only past steps, which is most, while a device is busy."""
+        self._balance.prepare()
+        self._history.prepare()
 
     def extract(self, sizes: Sizes, slopes: Series) -> Features:
         sizes = sizes | _ratios(sizes["grad_max"], sizes["grad_norm"].values)
-        deviations = {name: history.compare(sizes[name]) for name, history in self._histories.items()}
-        sizes["imbalance"], deviations["imbalance"] = self._balance.compare(slopes)
-        summaries = [value for name in STATISTICS for value in _summarise(sizes[name], deviations[name])]
-        values = dict(zip(FEATURE_NAMES, summaries, strict=False))
+        sizes["imbalance"] = self._balance.imbalance(slopes)
+        sizes = {name: sizes[name] for name in STATISTICS}
+        deviations = self._history.compare(sizes)
+        values = dict(zip(FEATURE_NAMES, _summaries(sizes, deviations), strict=False))
         values["excess"] = round(max(excesses(values).values()), _DECIMALS)
-        values["history"] = float(len(self._histories["total_norm"]))
+        values["history"] = float(len(self._history))
         return Features(values, sizes, deviations, slopes)
 
     def accept(self, step: int, features: Features) -> None:
-        for name, history in self._histories.items():
-            history.add(step, features.sizes[name])
+        self._history.add(step, features.sizes)
         self._balance.add(step, features.slopes)
 
     def forget_since(self, step: int) -> None:
-        for history in self._parts().values():
-            history.forget_since(step)
+        self._history.forget_since(step)
+        self._balance.forget_since(step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: history.state_dict() for name, history in self._parts().items()}
+        import torch  # a checkpoint that holds NumPy arrays cannot be loaded with `weights_only`
+
+        state = self._history.state_dict() | self._balance.state_dict()
+        del state["imbalance"]  # follows from the slopes
+        return {name: part | {"table": torch.tensor(part["table"]).contiguous()} for name, part in state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, history in self._parts().items():
-            history.load_state_dict(state[name])
-
-    def _parts(self) -> dict[str, History | Balance]:
-        return {**self._histories, "slopes": self._balance}
+        state = {name: part | {"table": part["table"].cpu().numpy()} for name, part in state.items()}
+        self._history.load_state_dict({name: state[name] for name in STATISTICS if name != "imbalance"})
+        self._balance.load_state_dict({"slopes": state["slopes"]})
 
 
 def _ratios(largest: Series, norms: np.ndarray) -> Sizes:
@@ -103,7 +115,16 @@ def _ratios(largest: Series, norms: np.ndarray) -> Sizes:
     return {name: Series(largest.names, np.where(np.isfinite(ratio), ratio, 0)) for name, ratio in ratios.items()}
 
 
-def _summarise(series: Series, deviation: Deviation) -> list[float]:
-    largest = [float(np.fmax.reduce(values, initial=np.nan)) for values in deviation]
-    known = [0.0 if math.isnan(value) else round(value, _DECIMALS) for value in largest]
-    return [*known, float(not np.isfinite(series.values).all())]
+def _starts(sizes: Sizes) -> np.ndarray:
+    """Of each statistic's tensors, and then their end."""
+    return np.array([0, *(len(series.names) for series in sizes.values())]).cumsum()
+
+
+def _summaries(sizes: Sizes, deviations: Deviation) -> list[float]:
+    """For each statistic, the largest of each summary over its tensors, or 0 where there is none."""
+    table = np.array([*deviations, ~np.isfinite(np.concatenate([series.values for series in sizes.values()]))])
+    starts, largest = _starts(sizes), np.zeros((len(sizes), len(_SUMMARIES)))
+    measured = starts[1:] > starts[:-1]
+    largest[measured] = np.fmax.reduceat(table, starts[:-1][measured], axis=1).T
+    largest[np.isnan(largest)] = 0
+    return largest.round(_DECIMALS).ravel().tolist()

@@ -19,6 +19,50 @@ SHIPPED = Path(__file__).with_name("model.txt")
 INPUTS = [*(f"{name}.{summary}" for name in USUAL_EXCESS for summary in ("z_max", "over_record")), "excess", "history"]
 _FORMAT = "lightning-llmft detector"
 _LARGEST_FILE = 50_000_000
+# LightGBM takes anything this small for zero.
+_ZERO = float(np.float32(1e-35))
+# The bits of a split's `decision_type`.
+_CATEGORICAL, _MISSING_GOES_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
+
+
+class _Forest:
+    """LightGBM's trees as arrays of nodes, which are walked all at once. A leaf leads to itself."""
+
+    def __init__(self, text: str) -> None:
+        header, *trees = (
+            {key: value.split() for key, _, value in (line.partition("=") for line in block.splitlines())}
+            for block in text.partition("end of trees")[0].split("\nTree=")
+        )
+        self.inputs = header["feature_names"]
+        nodes: list[tuple[float, ...]] = []
+        roots = []
+        for tree in trees:
+            roots.append(root := len(nodes))
+            leaves = root + len(tree["threshold"])
+            fields = (tree[key] for key in ("split_feature", "decision_type", "left_child", "right_child", "threshold"))
+            for feature, kind, *children, threshold in zip(*fields, strict=True):
+                targets = (root + child if child >= 0 else leaves + ~child for child in map(int, children))
+                nodes.append((int(feature), int(kind), *targets, float(threshold), 0))
+            nodes += [(0, 0, leaf, leaf, 0, float(value)) for leaf, value in enumerate(tree["leaf_value"], leaves)]
+        columns = np.array(nodes).T.copy()
+        self._feature, kinds, self._left, self._right = columns[:4].astype(int)
+        self._threshold, self._value = columns[4:]
+        self._roots, self._depth = np.array(roots), max(len(tree["threshold"]) for tree in trees)
+        linear = any(tree.get("is_linear") == ["1"] for tree in trees)
+        if linear or (kinds & _CATEGORICAL).any() or header["num_tree_per_iteration"] != ["1"]:
+            raise ValueError("categorical splits, linear leaves and several classes are not supported")
+        missing_left = kinds & _MISSING_GOES_LEFT > 0
+        self._zero_left = np.where(kinds & _ZERO_IS_MISSING, missing_left, self._threshold >= 0)
+        self._nan_left = np.where(kinds & _NAN_IS_MISSING, missing_left, self._zero_left)
+
+    def score(self, row: np.ndarray) -> float:
+        values = row[self._feature]
+        left = np.where(np.abs(values) <= _ZERO, self._zero_left, values <= self._threshold)
+        following = np.where(np.where(np.isnan(values), self._nan_left, left), self._left, self._right)
+        nodes = self._roots
+        for _ in range(self._depth):
+            nodes = following[nodes]
+        return float(self._value[nodes].cumsum()[-1])  # tree by tree, which rounds as LightGBM does
 
 
 class Model:
@@ -31,22 +75,31 @@ class Model:
     """
 
     def __init__(self, trees: str, clean_scores: list[list[float]], card: dict[str, Any]) -> None:
-        import lightgbm  # takes a second, which a program that only injects need not wait for
-
         self._trees, self._clean_scores, self.card = trees, clean_scores, card
-        self._booster = lightgbm.Booster(model_str=trees)
-        self.inputs: list[str] = self._booster.feature_name()
+        self._forest = _Forest(trees)
+        self.inputs = self._forest.inputs
         self.name = _checksum(trees)[:12]
 
     def score(self, features: Mapping[str, float]) -> float:
-        return float(self._predict(features, raw_score=True)[0])
+        return self._forest.score(self._row(features))
 
     def contributions(self, features: Mapping[str, float]) -> dict[str, float]:
-        """Each feature's SHAP value."""
-        return dict(zip(self.inputs, self._predict(features, pred_contrib=True)[0, :-1].tolist(), strict=True))
+        """Each feature's SHAP value, or nothing where LightGBM is absent."""
+        if self._booster is None:
+            return {}
+        values = self._booster.predict(self._row(features)[None], num_threads=1, pred_contrib=True)
+        return dict(zip(self.inputs, values[0, :-1].tolist(), strict=True))
 
-    def _predict(self, features: Mapping[str, float], **kind: Any) -> Any:
-        return self._booster.predict(np.array([[features[name] for name in self.inputs]]), num_threads=1, **kind)
+    @functools.cached_property
+    def _booster(self) -> Any:
+        try:
+            import lightgbm
+        except (ImportError, OSError):  # the second if its OpenMP library is missing
+            return None
+        return lightgbm.Booster(model_str=self._trees)
+
+    def _row(self, features: Mapping[str, float]) -> np.ndarray:
+        return np.array([features[name] for name in self.inputs], dtype=float)
 
     def threshold_for(self, rate: float) -> float:
         """Where a run starts. Never above what was measured, since the trees could then be unable to reach it."""
@@ -90,7 +143,10 @@ def load_model(path: Path) -> Model:
     # Before LightGBM sees it: its parser may abort the process on damaged text.
     if header.pop("sha256", None) != _seal(header, trees):
         raise ConfigurationError(f"{path} is damaged: its content does not match its checksum.")
-    model = Model(trees, header["clean_scores"], header["card"])
+    try:
+        model = Model(trees, header["clean_scores"], header["card"])
+    except (KeyError, ValueError) as error:
+        raise ConfigurationError(f"{path} is not a model that `llmft detector train` wrote: {error}.") from None
     if model.inputs != INPUTS:
         raise ConfigurationError(f"{path} was trained on other features. Train it again with this release.")
     return model

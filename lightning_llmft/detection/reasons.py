@@ -17,10 +17,11 @@ def explained(step: int, features: Features, suspicion: Suspicion, model: Model)
     ranked = sorted(contributions.keys() - {"history"}, key=lambda name: (-contributions[name], name))
     drivers = {name: round(contributions[name], 2) for name in ranked[:_NAMED_FEATURES] if contributions[name] > 0}
     # The trees cannot tell large from absurd, so a severe value is named whatever they made of it.
-    statistics = (_statistic_of(name, features) for name in ranked)
+    statistics = (_statistic_of(name, features) for name in ranked or ["excess"])
     statistic = suspicion.severe or next(name for name in statistics if features.sizes[name].names)
-    index = _culprit(features.deviations[statistic])
-    ratio = 10 ** min(float(np.nan_to_num(features.deviations[statistic].over_median[index])), 300)
+    deviation = features.deviation(statistic)
+    index = _culprit(deviation)
+    ratio = 10 ** min(float(np.nan_to_num(deviation.over_median[index])), 300)
     source = features.sizes[statistic].names[index]
     reason = f"{STATISTICS[statistic].format(source)} was {times(ratio)} its usual size"
     if drivers:

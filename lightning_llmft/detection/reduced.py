@@ -16,15 +16,18 @@ class ReducedWatch:
     """An average is no larger than its terms. A hard batch on another rank raises an alarm there anyway."""
 
     def __init__(self) -> None:
-        self.history = History(_WINDOW)
+        self.history = History(_WINDOW, [REDUCED])
 
     def suspect(self, step: int, sizes: Sizes) -> Alarm | None:
         if REDUCED not in sizes or not (reduced := sizes[REDUCED]).names:
             return None
-        deviation, own = self.history.compare(reduced), sizes["grad_max"].by_name()
+        deviation = self.history.compare(sizes)
+        limit = np.where(np.isnan(deviation.z), _SUSPECT_WITHOUT_HISTORY, _SUSPECT)
+        if not (deviation.over_record > limit).any():
+            return None
+        own = sizes["grad_max"].by_name()
         with np.errstate(all="ignore"):
             over_own = np.log10(reduced.values / np.array([own.get(name, 0.0) for name in reduced.names]))
-        limit = np.where(np.isnan(deviation.z), _SUSPECT_WITHOUT_HISTORY, _SUSPECT)
         margins = np.nan_to_num(np.minimum(deviation.over_record, over_own) - limit, nan=-np.inf)
         if margins[index := int(margins.argmax())] <= 0:
             return None
@@ -39,4 +42,4 @@ class ReducedWatch:
 
     def accept(self, step: int, sizes: Sizes) -> None:
         if REDUCED in sizes:
-            self.history.add(step, sizes[REDUCED])
+            self.history.add(step, sizes)

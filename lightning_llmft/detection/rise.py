@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
+from statistics import median
 from typing import Any
 
-import numpy as np
-
+from lightning_llmft.detection.history import MAD_TO_SIGMA
 from lightning_llmft.records import Alarm
 
 _WINDOW = 32
@@ -25,27 +25,27 @@ class RiseWatch:
     def observe(self, step: int, loss: float) -> Alarm | None:
         if not math.isfinite(loss):
             return None
-        self._points.append((step, loss))
+        self._points.append((step, float(loss)))
         if self._quiet_for:
             self._quiet_for -= 1
             return None
-        losses = np.array([value for _, value in self._points])
+        losses = [value for _, value in self._points]
         alarm = self._sudden(step, losses) or self._slow(step, losses)
         if alarm:
             # One rise is one alarm: whatever level follows becomes the new normal.
             self._quiet_for, self._best = _WINDOW, None
         return alarm
 
-    def _sudden(self, step: int, losses: np.ndarray) -> Alarm | None:
+    def _sudden(self, step: int, losses: list[float]) -> Alarm | None:
         points = _POINTS if len(losses) >= 6 else _POINTS_EARLY
         if len(losses) <= points:
             return None
         level, spread = _level(losses[:-points])
         caution = 1 if len(losses) >= 16 else 3  # a few points say little about the spread
         margin = caution * max(_SPREADS * spread, _SHARE * abs(level))
-        return _alarm(step, level, losses[-points:].min(), margin, points)
+        return _alarm(step, level, min(losses[-points:]), margin, points)
 
-    def _slow(self, step: int, losses: np.ndarray) -> Alarm | None:
+    def _slow(self, step: int, losses: list[float]) -> Alarm | None:
         if len(losses) < _WINDOW:
             return None
         now = _level(losses[-_WINDOW:])
@@ -66,13 +66,13 @@ class RiseWatch:
         self._quiet_for = state["quiet_for"]
 
 
-def _level(losses: np.ndarray) -> tuple[float, float]:
-    median = float(np.median(losses))
-    return median, 1.4826 * float(np.median(np.abs(losses - median)))
+def _level(losses: list[float]) -> tuple[float, float]:
+    level = median(losses)  # of so few values, NumPy's takes ten times as long
+    return level, MAD_TO_SIGMA * median([abs(loss - level) for loss in losses])
 
 
 def _alarm(step: int, level: float, now: float, margin: float, points: int) -> Alarm | None:
     if margin == 0 or now - level <= margin:
         return None
     reason = f"the loss rose from {level:.3g} and has been {now:.3g} or more for {points} steps"
-    return Alarm(step=step, score=float((now - level) / margin), reason=reason, kind="sustained_rise", severe=True)
+    return Alarm(step=step, score=(now - level) / margin, reason=reason, kind="sustained_rise", severe=True)

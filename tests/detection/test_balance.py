@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from lightning_llmft.detection.balance import WHOLE_MODEL, Balance
+from lightning_llmft.detection.history import History
 from lightning_llmft.detection.probes import Probes
 from lightning_llmft.measure.stats import Series
 from lightning_llmft.pytorch.parallelism import Parallelism
@@ -18,11 +19,20 @@ def lawful(generator, names=NAMES):
     return Series(names, slopes.flatten())
 
 
+class Learned:
+    def __init__(self, steps, names=NAMES):
+        self.history, self.generator = History(64, ["imbalance"]), np.random.default_rng(0)
+        self.balance = Balance(64, self.history)
+        for step in range(steps):
+            self.balance.add(step, lawful(self.generator, names))
+
+    def compare(self, slopes):
+        series = self.balance.imbalance(slopes)
+        return series, self.history.compare({"imbalance": series})
+
+
 def learned(steps, names=NAMES):
-    balance, generator = Balance(64), np.random.default_rng(0)
-    for step in range(steps):
-        balance.add(step, lawful(generator, names))
-    return balance, generator
+    return (balance := Learned(steps, names)), balance.generator
 
 
 def over_record(balance, slopes):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
-from lightning_llmft.detection.threshold import Threshold
+from lightning_llmft.detection.scoring import Threshold
 from tests.support import TinyLM, assert_same, fit, gradient_fault, loader
 
 
