@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lightning_llmft import DualRecovery, Fault, FaultInjector
-from lightning_llmft.measure.checksum import checksum, checksums_and_magnitudes, folded_checksums
+from lightning_llmft.measure.scan import Scan, checksum
 from lightning_llmft.pytorch.bits import bit_field, bit_mask, raw_bytes, words
 from tests.support import assert_same, fit
 
@@ -25,7 +25,7 @@ def seeded(examples):
 
 @st.composite
 def matrices(draw, dtypes=tuple(FLOATS + OTHERS)):
-    """Any bits at all. 1,021 columns line up with the accelerators' fold, and the largest span the host's pieces."""
+    """Any bits at all. Some rows line up with the scan's blocks, and the largest matrices span several chunks."""
     dtype, rows = draw(st.sampled_from(dtypes)), draw(st.sampled_from([2, 17, 300]))
     columns = draw(st.sampled_from([2, 33, 256, 1021, 2042]))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
@@ -53,7 +53,7 @@ def test_a_flip_changes_one_bit_of_its_field(tensor, data):
 
 @seeded(400)
 @given(matrices(), st.sampled_from(["flip", "pair", "row", "tile", "swap", "swap rows"]), st.data())
-def test_both_checksums_catch(tensor, damage, data):
+def test_the_checksum_catches(tensor, damage, data):
     struck = tensor.clone()
     grid = words(struck).view(len(struck), -1)
     places = st.tuples(*(st.integers(0, size - 1) for size in grid.shape))
@@ -69,7 +69,6 @@ def test_both_checksums_catch(tensor, damage, data):
             grid[region] ^= mask
     assume(not torch.equal(words(struck), words(tensor)))
     assert checksum(struck) != checksum(tensor) == checksum(tensor.clone())
-    assert folded_checksums([struck]) != folded_checksums([tensor])
 
 
 @seeded(60)
@@ -78,9 +77,9 @@ def test_the_magnitude_that_comes_with_a_checksum(dtype, sign, planted, place):
     tensor = torch.randn(600_000, generator=torch.Generator().manual_seed(place)).to(dtype)
     tensor = tensor.abs() * sign if sign else tensor
     tensor[place] = planted
-    sums, magnitudes = checksums_and_magnitudes({"": tensor}, [""])
-    torch.testing.assert_close(magnitudes[""], tensor.abs().max(), rtol=0, atol=0, equal_nan=True)
-    assert sums.result()[""] == checksum(tensor)
+    rows = Scan(checksums=True, peaks=True)([tensor]).result()
+    torch.testing.assert_close(rows.peaks.item(), tensor.abs().max().item(), rtol=0, atol=0, equal_nan=True)
+    assert rows.checksums[0] == checksum(tensor)
 
 
 def test_a_checksum_does_not_depend_on_the_threads(request):

@@ -6,28 +6,19 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-import xxhash
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_llmft import DualRecovery, FaultInjector
+from lightning_llmft.campaign.digest import digest
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Trial, flip_columns
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
-from lightning_llmft.measure.checksum import checksums
-from lightning_llmft.pytorch.state import TrainingState
 
 
 class FailedBeforeFault(Exception):
     """Its cause is no result of the trial, and so stops the campaign."""
-
-
-def digest(trainer: Trainer) -> str:
-    """Of the weights, buffers, optimizer tensors and loss scaler."""
-    slots = TrainingState(trainer.lightning_module, lambda: trainer.optimizers).slots()
-    sums = checksums({name: slot.tensor for name, slot in slots.items()}).result()
-    return xxhash.xxh3_64_hexdigest(repr((sorted(sums.items()), trainer.precision_plugin.state_dict())).encode())
 
 
 class _Follower(Callback):

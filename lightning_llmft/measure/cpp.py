@@ -19,7 +19,7 @@ def load(source: Path) -> ctypes.CDLL:
     """Raises one of ``BUILD_ERRORS`` where there is no working compiler."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     # A cluster's nodes share a home folder, and need not share a kind of processor.
-    identity = repr((source.read_bytes(), compiler, _FLAGS, _processor()))
+    identity = repr((source.read_bytes(), compiler, _FLAGS, _TUNINGS, _processor()))
     name = f"{source.stem}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.so"
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_llmft"

@@ -3,7 +3,8 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
+from operator import not_, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_llmft.errors import LLMFTWarning
-from lightning_llmft.measure import scan_native, scan_reference
+from lightning_llmft.measure import scan_native, scan_reference, scan_triton
 from lightning_llmft.measure.pending import Pending, ready
 from lightning_llmft.measure.scan_native import DEVICE, FIRST_MEASURABLE, HOST, KIND, KIND_OF, KINDS
 from lightning_llmft.measure.scan_reference import MEASURABLE, Wanted
@@ -24,7 +25,6 @@ Homes = Sequence[torch.device | None] | None
 
 _CPU = torch.device("cpu")
 _PLAIN = frozenset({Tensor, nn.Parameter})
-_PLAIN_OR_NONE = _PLAIN | {type(None)}
 
 
 class Rows(NamedTuple):
@@ -54,11 +54,13 @@ class Scan:
 
     def __init__(self, *, checksums: bool = False, peaks: bool = False, moments: bool = False) -> None:
         self._wanted = Wanted(checksums * Wanted.CHECKSUMS | peaks * Wanted.PEAKS | moments * Wanted.MOMENTS)
+        self._has_dots = moments
 
     def __call__(self, tensors: Sequence[Tensor], partners: Partners = None, homes: Homes = None) -> Pending[Rows]:
         """Host memory is read now, and a device's in the order of its current stream, without a wait.
 
-        Plain dense tensors cost no Python call each. A single subclass or sparse tensor makes them all cost a few.
+        A tensor with memory of its own costs no Python call, whatever its class. A wrapper costs a few, and makes the
+        others cost one. A sparse, complex or meta tensor makes them all cost a few.
 
         Args:
             partners: The dot product is 0 with one that is None, has no memory, or has another shape or device.
@@ -67,8 +69,14 @@ class Scan:
         for name, given in (("partners", partners), ("homes", homes)):
             if given is not None and len(given) != len(tensors):
                 raise ValueError(f"There are {len(given)} {name} for {len(tensors)} tensors.")
-        is_plain = _PLAIN.issuperset(map(type, tensors)) and _PLAIN_OR_NONE.issuperset(map(type, partners or ()))
-        return (is_plain and self._by_table(tensors, partners, homes)) or self._by_parts(tensors, partners, homes)
+        partners = partners if self._has_dots else None
+        if _any_wrapper(tensors, partners):
+            tensors = list(map(local, tensors))
+            partners = partners and [None if partner is None else local(partner) for partner in partners]
+            if _any_wrapper(tensors, partners):
+                wrapped = map(or_, map(_wraps, map(type, tensors)), map(_wraps, map(type, partners or repeat(None))))
+                return self._by_parts(tensors, partners, homes, list(map(not_, wrapped)))
+        return self._by_table(tensors, partners, homes) or self._by_parts(tensors, partners, homes)
 
     def _by_table(self, tensors: Sequence[Tensor], partners: Partners, homes: Homes) -> Pending[Rows] | None:
         loaded = scan_native.library()
@@ -79,15 +87,16 @@ class Scan:
         paged = _paged(tensors, homes)
         if is_in_host_memory and not paged and on_host(_CPU):
             return ready(_rows(scan_native.scan(loaded, table, self._wanted), measurable))
-        table[list(paged), DEVICE] = list(paged.values())
+        if paged:
+            table[list(paged), DEVICE] = list(paged.values())
         results = np.zeros((5, len(table)), np.int64)
         places, launched = [], []
-        for index in np.unique(table[:, DEVICE]).tolist():
+        for index in sorted(set(table[:, DEVICE].tolist()), reverse=True):
             device = _CPU if index == HOST else torch.device("cuda", index)
             place = np.flatnonzero(table[:, DEVICE] == index)
             if on_host(device):
                 results[:, place] = scan_native.scan(loaded, table[place], self._wanted)
-            elif (found := _launch(table[place], device, self._wanted)) is None:
+            elif (found := scan_triton.scan(table[place], device, self._wanted)) is None:
                 return None
             else:
                 places.append(place)
@@ -113,14 +122,17 @@ class Scan:
 
         return Pending(columns, finish)
 
-    def _by_parts(self, tensors: Sequence[Tensor], partners: Partners, homes: Homes) -> Pending[Rows]:
-        """Scans the arrays that each tensor is made of, and merges their rows."""
-        parts: list[Tensor] = []
-        others: list[Tensor | None] = []
-        owners: list[int] = []
-        keys: list[int] = []
+    def _by_parts(
+        self, tensors: Sequence[Tensor], partners: Partners, homes: Homes, whole: Sequence[bool] = ()
+    ) -> Pending[Rows]:
+        """Scans the arrays that each tensor is made of, and merges their rows. Those marked ``whole`` are one."""
+        parts = list(compress(tensors, whole))
+        others = list(compress(partners or repeat(None), whole))
+        owners, keys = list(compress(range(len(tensors)), whole)), [1] * len(parts)
         values_at = np.full(len(tensors), -1)
-        for owner, (tensor, partner) in enumerate(zip(tensors, partners or repeat(None), strict=False)):
+        values_at[owners] = range(len(owners))
+        for owner in np.flatnonzero(values_at < 0).tolist():
+            tensor, partner = tensors[owner], partners[owner] if partners else None
             arrays, values = _arrays(tensor)
             parts += arrays
             others += [None] * len(arrays)
@@ -133,7 +145,7 @@ class Scan:
                 other = _arrays(partner)[1]
                 if other is not None and other.shape == values.shape and other.device == values.device:
                     others[-1] = other
-        homes = homes and [homes[owner] for owner in owners]
+        given = parts, others, homes and [homes[owner] for owner in owners]
 
         def merge(rows: Rows) -> Rows:
             sums = np.zeros(len(values_at), np.int64)
@@ -141,7 +153,9 @@ class Scan:
             # Place -1 is the appended zero.
             return Rows(sums, *(np.append(column, column.dtype.type(0))[values_at] for column in rows[1:]))
 
-        return (self._by_table(parts, others, homes) or self._by_reference(parts, others, homes)).then(merge)
+        if (found := self._by_table(*given)) is None and any(whole):
+            return self._by_parts(tensors, partners, homes)
+        return (found or self._by_reference(*given)).then(merge)
 
 
 def on_host(device: torch.device) -> bool:
@@ -168,10 +182,21 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
         held = (getattr(inner, name) for name in inner.__tensor_flatten__()[0])
         return [plain for part in held if isinstance(part, Tensor) for plain in inner_tensors(part)]
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
-        if not inner.untyped_storage().data_ptr() and type(inner).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if _wraps(type(inner)) and inner.numel() and not inner.data_ptr():
             _warn_of_hidden_bytes(type(inner).__name__)
             return []
         return [inner.detach()]
+
+
+@functools.cache
+def _wraps(kind: Any) -> bool:
+    """Whether tensors of this class may keep their bytes anywhere but in their own storage."""
+    dispatch = getattr(kind, "__torch_dispatch__", Tensor.__torch_dispatch__)
+    return dispatch is not Tensor.__torch_dispatch__ or hasattr(kind, "__tensor_flatten__")
+
+
+def _any_wrapper(tensors: Sequence[Tensor], partners: Partners) -> bool:
+    return any(map(_wraps, set(map(type, chain(tensors, partners or ())))))
 
 
 def _arrays(tensor: Tensor) -> tuple[list[Tensor], Tensor | None]:
@@ -229,10 +254,6 @@ def _home_index(tensor: Tensor, home: torch.device | None) -> int:
 def _rows(results: np.ndarray, measurable: np.ndarray) -> Rows:
     floats = results.view(np.float64)
     return Rows(results[0], floats[1], floats[2], floats[3], floats[4], measurable)
-
-
-def _launch(table: np.ndarray, device: torch.device, wanted: Wanted) -> Tensor | None:
-    return None
 
 
 @functools.cache

@@ -83,8 +83,9 @@ def describe(
 ) -> tuple[np.ndarray, bool] | None:
     """The table, and whether all of it is in host memory. None unless all are arrays on the host or a CUDA device."""
     count, room = len(tensors), _USUAL_DIMENSIONS
-    own = struct.pack(f"{count}P", *map(_handle, tensors))
-    others = struct.pack(f"{count}P", *map(getattr, partners, repeat("_cdata"), repeat(0))) if partners else None
+    with torch._C.DisableTorchFunction():  # or a subclass or a mode would be asked for each handle
+        own = struct.pack(f"{count}P", *map(_handle, tensors))
+        others = struct.pack(f"{count}P", *map(getattr, partners, repeat("_cdata"), repeat(0))) if partners else None
     while True:
         table = np.empty((count, SHAPE + 3 * room), np.int64)
         summary = loaded.llmft_describe(own, others, count, _memory(table), room)

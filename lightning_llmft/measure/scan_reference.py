@@ -58,7 +58,7 @@ def scan(tensor: Tensor, partner: Tensor | None, wanted: Wanted) -> Tensor:
     checksum = torch.full((1,), length, dtype=torch.int64, device=device)
     total, squares, peak, dot = numbers = torch.zeros(4, dtype=torch.float64, device=device)
     start = 0
-    for piece, *others in _pieces([one.detach() for one in (tensor, partner) if one is not None]):
+    for piece, *others in _pieces([_as_stored(one) for one in (tensor, partner) if one is not None]):
         piece = piece.to(device)
         if Wanted.CHECKSUMS in wanted:
             checksum += _keyed_sum(raw_bytes(piece), start)
@@ -74,6 +74,11 @@ def scan(tensor: Tensor, partner: Tensor | None, wanted: Wanted) -> Tensor:
             for other in others:
                 dot += _sum(values * other.to(device).double())
     return torch.cat([checksum, numbers.view(torch.int64)])
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """The imaginary part of a conjugate is negated only when it is read. No back end does that."""
+    return torch._neg_view(tensor.detach()) if tensor.is_neg() else tensor.detach()
 
 
 def _pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:

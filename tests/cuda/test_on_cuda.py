@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
 from lightning_llmft.finetune import CausalLM
-from lightning_llmft.measure.checksum import checksum
+from lightning_llmft.measure.scan import checksum
 from lightning_llmft.pytorch.bits import words
 from lightning_llmft.recovery.stores import HostStore
 from tests.support import (

@@ -1,4 +1,4 @@
-"""Both kinds of checksum run here: the one for CPUs, and the one for accelerators."""
+"""What damage a checksum shows."""
 
 import subprocess
 import sys
@@ -6,13 +6,18 @@ import sys
 import pytest
 import torch
 
-from lightning_llmft.measure.checksum import checksum, checksums, folded_checksums
+from lightning_llmft.measure import scan_reference
+from lightning_llmft.measure.scan import checksum, checksums
 from lightning_llmft.pytorch.bits import bit_mask, words
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=[checksum, lambda tensor: folded_checksums([tensor]).item()], ids=["cpu", "folded"])
+def by_reference(tensor):
+    return scan_reference.scan(tensor, None, scan_reference.Wanted.CHECKSUMS)[0].item()
+
+
+@pytest.fixture(params=[checksum, by_reference])
 def summed(request):
     torch.manual_seed(0)
     return request.param
@@ -40,10 +45,10 @@ def test_a_zeroed_row(summed, dtype):
     assert summed(struck) != summed(tensor)
 
 
-# 2,042 words of 32 bits are one row of the fold.
-@pytest.mark.parametrize("distance", [1, 2, 256, 2042, 2044, 60_000])
+# 1,024 words of 32 bits are one block, and 65,536 one chunk.
+@pytest.mark.parametrize("distance", [1, 2, 256, 1024, 2042, 2044, 60_000, 65_536])
 def test_two_words_swap(summed, distance):
-    tensor = torch.randn(256 * 256)
+    tensor = torch.randn(300 * 256)
     struck = tensor.clone()
     struck[[5, 5 + distance]] = tensor[[5 + distance, 5]]
     assert summed(struck) != summed(tensor)
@@ -70,15 +75,31 @@ def test_sparse_empty_and_scalar_tensors():
     assert len(set(checksums(tensors | {"d": torch.tensor(1.0)}).result().values())) == 4
 
 
-def test_a_folded_checksum_does_not_depend_on_its_neighbours():
-    tensors = [torch.randn(size) for size in (0, 3, 20_000, 7, *[16_000] * 140)]  # more than one batch
-    assert folded_checksums(tensors).tolist() == [folded_checksums([tensor]).item() for tensor in tensors]
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+def test_every_single_bit(dtype):
+    data = torch.randint(256, (4096 + 24,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    sums = {checksum(data.view(dtype))}
+    for bit in range(8):
+        struck = data ^ (torch.eye(len(data), dtype=torch.uint8) << bit)
+        found = checksums(dict(enumerate(struck.view(dtype)))).result().values()
+        assert sums.isdisjoint(found)
+
+
+def test_no_two_words_of_a_block_share_a_key():
+    """So any swap within a block shows, and here every swap across three blocks."""
+    ones = torch.eye(3 * 1024, dtype=torch.int32)
+    keys = {(value - checksum(ones[0] * 0)) % 2**64 for value in checksums(dict(enumerate(ones))).result().values()}
+    assert len({key % 2**33 for key in keys}) == len(ones) and all(key % 2 for key in keys)
+
+
+def test_zeros_of_different_lengths(summed):
+    assert len({summed(torch.zeros(count)) for count in (0, 1, 2, 1024)}) == 4
 
 
 def test_a_thread_that_outlives_the_main_one_can_take_checksums():
     code = """if True:
         import threading, torch
-        from lightning_llmft.measure.checksum import checksums
+        from lightning_llmft.measure.scan import checksums
         torch.set_num_threads(2)
         state = {"w": torch.randn(5_000_000)}
         before = checksums(state).result()
