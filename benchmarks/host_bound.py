@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.setups import HOST_BOUND, SMALL_MODEL, WARM_UP, Setup, hardware, protection
+from benchmarks.setups import HOST_BOUND, SMALL_MODEL, WARM_UP, Setup, counts_of, hardware, protection
 from benchmarks.turns import same_weights, take_turns
 
 # Each with its threads.
@@ -39,13 +39,11 @@ def compare(setup: Setup, options: argparse.Namespace) -> None:
     with ExitStack() as exits:
         for run in runs.values():
             exits.enter_context(run).advance(options.warm_up)
-        before = callbacks[1].state_dict()["counts"]
+        before = counts_of(callbacks)
         step, ratios = take_turns(runs, options.block, options.blocks, clock())
-        after = callbacks[1].state_dict()["counts"]
+        added = counts_of(callbacks) - before
         harmless = same_weights(runs["bare"], runs["protected"])
-    seconds, snapshots, replays = (
-        after.get(key, 0) - before.get(key, 0) for key in ("seconds", "snapshots", "replays")
-    )
+    seconds, snapshots, replays = added["seconds"], added["snapshots"], added["replays"]
     steps = options.block * options.blocks
     print(f"  bare: {step * 1e3:.1f} ms a step, over {options.blocks} blocks of {options.block} steps")
     for name, ratio in ratios.items():

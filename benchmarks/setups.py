@@ -7,7 +7,7 @@ import logging
 import platform
 import tempfile
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ class Setup:
     Attributes:
         framework: ``lightning``, ``trainer`` for transformers' own, or ``trl`` for a subclass of that like TRL's.
         lora_rank: 0 trains every weight.
+        biases: Gives each product one, for more weights in as many layers.
     """
 
     framework: str = "lightning"
@@ -45,6 +46,7 @@ class Setup:
     heads: int = 4
     key_value_heads: int = 4
     vocabulary: int = 256
+    biases: bool = False
     rows: int = 1
     length: int = 16
     lora_rank: int = 0
@@ -68,6 +70,8 @@ class Setup:
             num_attention_heads=self.heads,
             num_key_value_heads=self.key_value_heads,
             vocab_size=self.vocabulary,
+            attention_bias=self.biases,
+            mlp_bias=self.biases,
             use_cache=False,
         )
         torch.manual_seed(0)
@@ -145,6 +149,11 @@ SMALL_MODEL = Setup(layers=4, width=128, mlp_width=384, rows=8, length=256)
 def protection(**recovery: Any) -> list[Any]:
     """The closed loop with its defaults. ``recovery`` goes to ``DualRecovery``."""
     return [FeatureExtractor(), FaultDetector(verbose=False), DualRecovery(**recovery)]
+
+
+def counts_of(callbacks: Sequence[Any]) -> Counter[str]:
+    """The steps, seconds, snapshots and replays so far, by the count of the detector among ``callbacks``."""
+    return Counter(next(one for one in callbacks if isinstance(one, FaultDetector)).state_dict()["counts"])
 
 
 def hardware(device: str = "cpu") -> str:

@@ -5,16 +5,63 @@ audited, and once with the defaults. With --ranks 2 it runs under DDP, and fault
 """
 
 import argparse
+import logging
 import random
+import tempfile
+import warnings
 from collections import Counter
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from torch import nn
+from torch.utils.data import DataLoader
 
-from benchmarks.scaling import SmallLM, fit, sequences
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
 
 SITES = ("activation", "activation_grad", "weight_grad", "matmul", "loss", "weight", "optimizer_state", "update")
 LAYERS, TOKENS = 2, 128
+WIDTH, VOCABULARY, LENGTH = 64, 256, 32
+
+
+class SmallLM(LightningModule):
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.GELU(), nn.Linear(256, WIDTH))
+            for _ in range(layers)
+        )
+        self.dropout = nn.Dropout(0.1)
+
+    def training_step(self, tokens: torch.Tensor, _: int = 0) -> torch.Tensor:
+        hidden = self.embed(tokens[:, :-1])
+        for block in self.blocks:
+            hidden = hidden + self.dropout(block(hidden))
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-3)
+
+
+def sequences(count: int, seed: int = 0) -> torch.Tensor:
+    """Counting in random strides, which can be learnt but not to a loss of 0."""
+    generator = torch.Generator().manual_seed(seed)
+    strides = torch.randint(1, 4, (count, LENGTH + 1), generator=generator)
+    return (torch.randint(VOCABULARY, (count, 1), generator=generator) + strides.cumsum(1)) % VOCABULARY
+
+
+def fit(callbacks: list[Callback], layers: int, tokens: int, steps: int, **options: object) -> SmallLM:
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning\\.")
+    seed_everything(0, verbose=False)
+    model, rows = SmallLM(layers), tokens // LENGTH
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            accelerator="cpu", max_steps=steps, callbacks=callbacks, default_root_dir=folder, **quiet | options
+        )
+        trainer.fit(model, DataLoader(sequences(rows * 500), rows, shuffle=True))
+    return model
 
 
 def random_faults(count: int, steps: int, sites: list[str], seed: int = 0) -> list[Fault]:

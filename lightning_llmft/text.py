@@ -1,7 +1,9 @@
 """Numbers, lists and lines for the user."""
 
+import logging
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -48,9 +50,21 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def say(message: str) -> None:
-    """One line that does not garble a progress bar. A closed terminal is no reason to stop training."""
-    try:
-        tqdm.write(f"llmft: {message}", file=sys.stderr)
-    except (OSError, ValueError):
-        return
+class _TerminalHandler(logging.Handler):
+    """Lines that do not garble a progress bar. A closed terminal is no reason to stop training."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError, ValueError):
+            tqdm.write(f"llmft: {self.format(record)}", file=sys.stderr)
+
+
+_log = logging.getLogger("lightning_llmft")
+_log.addHandler(_TerminalHandler())
+_log.setLevel(_log.level or logging.INFO)
+_log.propagate = False
+
+
+def say(message: str, level: int = logging.INFO) -> None:
+    """Only our logger's own level silences it: scripts call ``logging.disable`` to quieten other libraries."""
+    if level >= _log.getEffectiveLevel():
+        _log.callHandlers(_log.makeRecord(_log.name, level, __file__, 0, message, (), None))

@@ -31,7 +31,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
-        "lightning_llmft.callbacks.assembly",
+        "lightning_llmft.callbacks.runner",
         "lightning_llmft.integrations.huggingface",
         "lightning_llmft.finetune",
         "transformers.models.gpt2.modeling_gpt2",

@@ -3,20 +3,23 @@
 import re
 from pathlib import Path
 
+import torch
+
 from benchmarks import (
     collectives,
     costs,
+    counts,
     false_alarms,
     host_bound,
     memory,
     overhead,
-    scaling,
     scoring,
     soak,
     step_trials,
 )
 from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
+from benchmarks.gauges import MemoryGauge
 from benchmarks.io import overhead as profiler_overhead
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
@@ -24,7 +27,7 @@ TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
 def test_overhead(capsys):
     overhead.main([*TINY, "--block", "2", "--blocks", "2"])
-    assert re.findall(r"(?m)^(.+): median ratio \d", capsys.readouterr().out) == list(overhead.VARIANTS)[1:]
+    assert re.findall(r"(?m)^(.+): median ratio \d", capsys.readouterr().out) == [*overhead.VARIANTS, "plain copy"][1:]
 
 
 def test_the_host_bound_step(capsys):
@@ -72,11 +75,31 @@ def test_the_io_profilers_overhead(capsys):
     assert re.search(r"inside the profiler: \d", capsys.readouterr().out)
 
 
-def test_costs_and_memory(capsys):
+def test_costs(capsys):
     costs.main([*TINY, "--steps", "2"])
-    memory.main(TINY)
-    scaling.main(["--steps", "2"])
-    assert re.search(r"(?s)closed loop \d.*bare peak \d.*\| 20, 256, 2 \| \d", capsys.readouterr().out)
+    assert re.search(r"(?s)every step \d.*closed loop \d", capsys.readouterr().out)
+
+
+def test_memory(capsys):
+    # Beside so small a peak, even the generators' states are over the aim.
+    assert memory.main(TINY) == 1
+    assert re.search(r"(?s)bare peak \d.*kept: [1-9].*OVER", capsys.readouterr().out)
+
+
+def test_the_memory_gauge_sees_what_is_held_and_what_has_passed():
+    gauge = MemoryGauge("cpu")
+    with gauge.running():
+        held = torch.empty(1000, dtype=torch.uint8)
+        gauge.mark()
+        torch.empty(5000, dtype=torch.uint8)
+        del held
+        gauge.mark()
+    assert (gauge.held, gauge.peaks) == ([1000, 0], [1000, 6000])
+
+
+def test_counts(capsys):
+    counts.main(["--setups", "lightning", "--outputs", "small", "--layers", "2", "--steps", "1"])
+    assert re.search(r"(?s)21 weights.*operators added: [1-9].*waits added: [1-9].*snapshot", capsys.readouterr().out)
 
 
 def test_a_short_soak(capsys):

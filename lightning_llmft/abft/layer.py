@@ -19,7 +19,7 @@ from lightning_llmft.abft.tables import DTYPES, input_rounding
 from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault
 from lightning_llmft.measure.scan import checksums
 from lightning_llmft.pytorch.products import is_transposed, taps
-from lightning_llmft.pytorch.state import version_of
+from lightning_llmft.pytorch.writes import version_of
 from lightning_llmft.records import BEYOND_ROUND_OFF
 from lightning_llmft.text import times
 

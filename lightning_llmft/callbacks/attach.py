@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_llmft.callbacks.session import Session
+from lightning_llmft.callbacks.runner import CallbackRunner
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives
@@ -27,35 +27,36 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
     from lightning_llmft.integrations.huggingface_checkpoints import checkpoint_to_resume, keep_checkpoints
 
     collectives = accelerate_collectives(trainer.accelerator)
-    session: Session[HuggingFaceLoop] = Session("attach", callbacks, trainer.callback_handler.callbacks, collectives)
-    observers = session.recovery.observers if session.recovery else ()
+    runner: CallbackRunner[HuggingFaceLoop] = CallbackRunner(
+        "attach", callbacks, trainer.callback_handler.callbacks, collectives
+    )
 
     def verify_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        session.verify()
+        runner.verify()
         return original(*args, **kwargs)
 
     def finish_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        session.finish()
+        runner.finish()
         return original(*args, **kwargs)
 
     def train(original: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         def training_step(step: Callable[..., Any], model: Any, *batch: Any, **options: Any) -> Any:
-            with session.running(lambda: HuggingFaceLoop(trainer, model, observers, save)) as loop:
+            with runner.running(lambda: HuggingFaceLoop(trainer, model, runner.observers, save)) as loop:
                 return loop.training_step(step, model, *batch, **options)
 
-        session.reset()
+        runner.reset()
         with ExitStack() as exits:
-            session.start_profile()
-            exits.callback(session.end_profile)
-            checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, session, collectives)
+            runner.start_profile()
+            exits.callback(runner.end_profile)
+            checkpoint = checkpoint_to_resume(trainer, resume_from_checkpoint, runner, collectives)
             exits.callback(wrap(trainer, "get_batch_samples", within("data")))
             exits.callback(wrap(trainer, "_evaluate", within("validation")))
-            save = keep_checkpoints(trainer, session, collectives, exits)
+            save = keep_checkpoints(trainer, runner, collectives, exits)
             exits.callback(wrap(trainer, "training_step", training_step))
             exits.callback(wrap(trainer, "_evaluate", verify_first))
             exits.callback(wrap(trainer.callback_handler, "on_epoch_end", verify_first))
             exits.callback(wrap(trainer.callback_handler, "on_train_end", finish_first))
-            exits.callback(session.stop)
+            exits.callback(runner.stop)
             return original(checkpoint, *args, **kwargs)
 
     wrap(trainer, "train", train)

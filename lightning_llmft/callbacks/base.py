@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.lightning.host import collectives_of, require_known_strategy
 from lightning_llmft.integrations.lightning.standalone import StandaloneCallback
+from lightning_llmft.integrations.parts import only_one
 from lightning_llmft.pytorch.collectives import Collectives
 
 C = TypeVar("C", bound=Callback)
@@ -15,13 +16,6 @@ C = TypeVar("C", bound=Callback)
 
 def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
     return only_one(trainer.callbacks, kind)  # type: ignore[attr-defined]
-
-
-def only_one(callbacks: Iterable[object], kind: type[C]) -> C | None:
-    found = [callback for callback in callbacks if isinstance(callback, kind)]
-    if len(found) > 1:
-        raise ConfigurationError(f"A run takes one {kind.__name__}, got {len(found)}.")
-    return found[0] if found else None
 
 
 def require_same_on_all_ranks(callbacks: Iterable[object], collectives: Collectives) -> None:
@@ -44,6 +38,8 @@ class LLMFTCallback(Callback, StandaloneCallback):
 
     _STATE_VERSION: ClassVar[int] = 1
     _SAME_ON_ALL_RANKS: ClassVar[tuple[str, ...]] = ()
+    # A run without this callback gets one with its defaults.
+    _NEEDS: ClassVar[type["LLMFTCallback"] | None] = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -54,7 +50,7 @@ class LLMFTCallback(Callback, StandaloneCallback):
             # A checkpoint, if there is one, is loaded after this.
             if trainer.global_step == 0:
                 self._reset()
-        self._bring_defaults(trainer, pl_module, stage)
+        self._bring_default(trainer, pl_module, stage)
 
     def _described(self) -> str:
         return (
@@ -64,12 +60,9 @@ class LLMFTCallback(Callback, StandaloneCallback):
     def _reset(self) -> None:
         raise NotImplementedError
 
-    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        pass
-
-    def _bring(self, kind: type["LLMFTCallback"], trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if find_callback(trainer, kind) is None:
-            default = kind()
+    def _bring_default(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._NEEDS and find_callback(trainer, self._NEEDS) is None:
+            default = self._NEEDS()
             # A new list, because Lightning is iterating over the old one.
             callbacks: list[Callback] = list(trainer.callbacks)  # type: ignore[attr-defined]
             callbacks.insert(callbacks.index(self), default)

@@ -5,15 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
 from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
+from lightning_llmft.integrations.parts import DualRecoveryPart
 from lightning_llmft.records import Action, Incident, Verdict
 
 
-class DualRecovery(LLMFTCallback):
+class DualRecovery(LLMFTCallback, DualRecoveryPart):
     """Replays a suspect step, and rolls back corrupt state. The run ends as if nothing had happened.
 
     To the detector's metrics it adds ``llmft/incidents``, one count for each verdict (``llmft/transient``,
@@ -40,6 +39,7 @@ class DualRecovery(LLMFTCallback):
         replaying: True while a step is being run again, for code with side effects of its own.
     """
 
+    _NEEDS = FaultDetector
     _SAME_ON_ALL_RANKS = ("audit_every", "snapshot_every", "max_skips", "on_unrecoverable", "max_strikes")
 
     def __init__(
@@ -96,9 +96,6 @@ class DualRecovery(LLMFTCallback):
 
     def _reset(self) -> None:
         self.incidents: list[Incident] = []
-
-    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._bring(FaultDetector, trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
         # Plain strings, so that the checkpoint loads with weights_only.

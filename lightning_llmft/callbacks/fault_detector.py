@@ -15,11 +15,12 @@ from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
 from lightning_llmft.integrations.lightning.restarts import verify_on_load
+from lightning_llmft.integrations.parts import FaultDetectorPart
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import say
 
 
-class FaultDetector(LLMFTCallback):
+class FaultDetector(LLMFTCallback, FaultDetectorPart):
     """Watches for non-finite values, changed checksums, unusual statistics and a rising loss. Changes nothing.
 
     Alone, it prints the severe alarms and counts the others. It logs the cumulative metrics ``llmft/steps``,
@@ -37,6 +38,7 @@ class FaultDetector(LLMFTCallback):
         alarms: The alarms so far, up to the latest 10,000.
     """
 
+    _NEEDS = FeatureExtractor
     _SAME_ON_ALL_RANKS = ("false_alarm_rate", "stop_on_alarm", "self_updating")
 
     def __init__(
@@ -77,9 +79,6 @@ class FaultDetector(LLMFTCallback):
     def _note_unverified(self, path: object) -> None:
         if self.verbose:
             say(f"{path} has no checksums that can be read here, so it is loaded unverified.")
-
-    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._bring(FeatureExtractor, trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
         alarms = [asdict(alarm) for alarm in self.alarms]

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
-from lightning_llmft.callbacks.output import EventLog
 from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.faults.fault import SITES, Fault, Flip
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.integrations.lightning.faults import follow_passes
 from lightning_llmft.integrations.lightning.host import LightningHost, collectives_of, on_teardown, parallelism_of
+from lightning_llmft.integrations.reporter import EventLog
 from lightning_llmft.integrations.run_state import training_state
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism

@@ -11,9 +11,11 @@ from lightning_llmft.detection.features import FeatureHistory
 from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.model import shipped_model
 from lightning_llmft.detection.scoring import DEFAULT_RATE, Scorer
+from lightning_llmft.integrations.lightning.loop import protect_fit
+from lightning_llmft.integrations.parts import FeatureExtractorPart
 
 
-class FeatureExtractor(LLMFTCallback):
+class FeatureExtractor(LLMFTCallback, FeatureExtractorPart):
     """Reduces each optimizer step to one vector whose length does not depend on the model.
 
     It measures the loss, each gradient's norm and largest element, each layer's largest output, the
@@ -44,9 +46,7 @@ class FeatureExtractor(LLMFTCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Every other callback brings an extractor, so this is the one place where a fit gets its engine.
-        from lightning_llmft.callbacks.assembly import protect_fit
-
-        protect_fit(trainer, self)
+        protect_fit(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return self._versioned(history=self._history.state_dict(), scorer=self._scorer.state_dict())

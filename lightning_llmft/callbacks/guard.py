@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lightning_llmft.arguments import Problems
-from lightning_llmft.callbacks.session import Session
+from lightning_llmft.callbacks.runner import CallbackRunner
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.integrations.hand_written import HandWrittenLoop
 from lightning_llmft.integrations.patching import wrap
@@ -69,14 +69,14 @@ class Guard:
             )
             problems.path("dirpath", dirpath)
         self._runtime = runtime = runtime_for(accelerator, model, optimizers, schedulers, dirpath)
-        self._session: Session[HandWrittenLoop] = Session("Guard", callbacks, (), runtime.collectives)
+        self._runner: CallbackRunner[HandWrittenLoop] = CallbackRunner("Guard", callbacks, (), runtime.collectives)
         self._update_options = max_grad_norm, before_update
         exits = ExitStack()
-        runtime.install(self._session, exits)
+        runtime.install(self._runner, exits)
         for one in runtime.optimizers[:1]:
-            exits.callback(wrap(one, "step", _warn_if_bypassed(self._session)))
-        exits.callback(self._session.leave)
-        self._session.start_profile()
+            exits.callback(wrap(one, "step", _warn_if_bypassed(self._runner)))
+        exits.callback(self._runner.leave)
+        self._runner.start_profile()
         switch_to("data")
         # A loop that never closes its guard still gets its summary, and leaves no snapshots on disk.
         self._release = weakref.finalize(self, exits.close)
@@ -84,12 +84,12 @@ class Guard:
     @property
     def step(self) -> int:
         """Optimizer steps completed, counting those before a checkpoint that was loaded."""
-        return self._session.step
+        return self._runner.step
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The latest step's, before clipping. ``None`` without ``max_grad_norm``, and for a skipped step."""
-        return self._session.loop.grad_norm if self._session.loop else None
+        return self._runner.loop.grad_norm if self._runner.loop else None
 
     def backward(self, compute_loss: Callable[..., T], /, *args: Any, sync: bool | None = None, **kwargs: Any) -> T:
         """Calls ``compute_loss(*args, **kwargs)`` and the framework's ``backward``, and returns what the former did.
@@ -107,17 +107,17 @@ class Guard:
                 "guard.backward takes a function and its batch, so that it can run the forward pass again, as in "
                 f"guard.backward(compute_loss, batch). Got {type(compute_loss).__name__}."
             )
-        with self._session.running(lambda: HandWrittenLoop(self._runtime, self.step, *self._update_options)) as loop:
+        with self._runner.running(lambda: HandWrittenLoop(self._runtime, self.step, *self._update_options)) as loop:
             return loop.backward(compute_loss, args, kwargs, sync=self._runtime.syncs() if sync is None else bool(sync))
 
     def verify(self) -> None:
         """Checks and repairs the state, before your own code evaluates or exports it. Call it on every rank."""
-        self._session.verify()
+        self._runner.verify()
 
     def close(self) -> None:
         """Verifies the state, prints the summary and takes off every hook. Call it on every rank."""
         try:
-            self._session.finish()
+            self._runner.finish()
         finally:
             self._release()
 
@@ -126,23 +126,23 @@ class Guard:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
-            self._session.stop()  # the other ranks may never come
+            self._runner.stop()  # the other ranks may never come
         self.close()
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint that you write yourself: ``step`` and the callbacks' state, as plain values and tensors."""
-        return self._session.state()
+        return self._runner.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._session.load_state(state_dict)
+        self._runner.load_state(state_dict)
 
 
-def _warn_if_bypassed(session: Session[HandWrittenLoop]) -> Callable[..., Any]:
+def _warn_if_bypassed(runner: CallbackRunner[HandWrittenLoop]) -> Callable[..., Any]:
     # The first may be the idle one with which PyTorch loads a sharded optimizer.
     unguarded = itertools.count(1)
 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if session.loop is None and next(unguarded) == 2:
+        if runner.loop is None and next(unguarded) == 2:
             message = "The optimizer steps, but nothing is protected: run the passes through `guard.backward`."
             warnings.warn(message, LLMFTWarning, stacklevel=3)
         return original(*args, **kwargs)

@@ -13,10 +13,11 @@ from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, find_callback
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.integrations.lightning.host import on_teardown
+from lightning_llmft.integrations.parts import MatmulCheckerPart
 from lightning_llmft.text import say
 
 
-class MatmulChecker(LLMFTCallback):
+class MatmulChecker(LLMFTCallback, MatmulCheckerPart):
     """Checks the products of ``nn.Linear`` and ``Conv1D`` layers against checksums.
 
     In training it checks both backward products too, and a mismatch is an alarm, which ``DualRecovery`` repairs.
@@ -32,6 +33,8 @@ class MatmulChecker(LLMFTCallback):
         unchecked: What the first forward pass left unchecked, each with its share of the matrix arithmetic.
     """
 
+    _NEEDS = FaultDetector
+
     def __init__(self, *, scheme: str = "global", verbose: bool = True) -> None:
         with Problems("MatmulChecker") as problems:
             problems.one_of("scheme", scheme, SCHEMES)
@@ -44,10 +47,10 @@ class MatmulChecker(LLMFTCallback):
     def _reset(self) -> None:
         self.detections: list[Detection] = []
 
-    def _bring_defaults(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def _bring_default(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         find_callback(trainer, MatmulChecker)  # refuses a second one
         if stage == "fit":
-            self._bring(FaultDetector, trainer, pl_module, stage)
+            super()._bring_default(trainer, pl_module, stage)
 
     def refresh(self) -> None:
         """Takes the weights as they are now for the right ones. Needed only after writes through ``.data``."""

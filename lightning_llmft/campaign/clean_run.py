@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_llmft.campaign.feed import Feed
 from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, encode, replace_file
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.healthy import HealthyWatcher, watched_by
+from lightning_llmft.campaign.healthy import KnownHealthy, watched_by
 from lightning_llmft.campaign.plan import STEP_SPREAD
 from lightning_llmft.campaign.trial_runner import TrialRunner
 
@@ -65,7 +65,7 @@ def clean_run(runner: TrialRunner, precision: str, phases: list[int], folder: Pa
     feed = runner.feed()
     steps: list[dict[str, Any]] = []
     forks = _Forks(phases, max(phases) + (STEP_SPREAD if runner.plan.step_trials else 0), feed, folder, precision)
-    callbacks = watched_by(lambda monitor, _: HealthyWatcher(monitor, steps.append))
+    callbacks = watched_by(lambda session, _: KnownHealthy(session, steps.append))
     runner.fit(runner.module(), precision, [*callbacks, forks], feed=feed)
     replace_file(folder / clean_steps_name(precision), encode({"version": RESULTS_VERSION, "steps": steps}))
     return {"forks": forks.forks, "digests": forks.digests, "loadable": forks.loadable}

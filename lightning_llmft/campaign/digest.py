@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.bits import dense_parts, raw_bytes
 from lightning_llmft.pytorch.shards import local
-from lightning_llmft.pytorch.state import TrainingState
+from lightning_llmft.measure.index import TrainingState
 
 _PIECE_BYTES = 1 << 20
 _FOLD_WIDTH = 1021

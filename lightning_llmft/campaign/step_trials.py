@@ -12,18 +12,17 @@ from torch import Tensor
 
 from lightning_llmft import FaultInjector
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.healthy import HealthyWatcher, pass_columns, watched_by
+from lightning_llmft.campaign.healthy import KnownHealthy, pass_columns, watched_by
 from lightning_llmft.campaign.outcomes import HARMFUL
 from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Trial, flip_columns
-from lightning_llmft.engine.attributes import AttributeWatch
-from lightning_llmft.engine.monitor import Attempt, Monitor
-from lightning_llmft.engine.seal import Values
+from lightning_llmft.engine.monitor import Attempt
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.targets import parameters_for
+from lightning_llmft.integrations.session import Session
+from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.stats import StepStats
-from lightning_llmft.recovery.batches import RetainedBatch
-from lightning_llmft.recovery.side_state import SideState, SideStateKeeper
+from lightning_llmft.pytorch.writes import untraced
 from lightning_llmft.text import listed
 
 # Surrounds one trial, and gives the dict that takes its columns.
@@ -43,7 +42,7 @@ def step_trials(
             yield columns
 
     track = runner.plan.protection.get("track", ())
-    callbacks = watched_by(lambda monitor, trainer: _Striker(monitor, trainer, trials, track, checked))
+    callbacks = watched_by(lambda session, trainer: _Striker(session, trainer, trials, track, checked))
     runner.fit(runner.module(), trials[0].precision, [*callbacks, check], fork)
 
 
@@ -57,79 +56,56 @@ class _ForkCheck(Callback):
             self.is_exact, self._expected = digest(trainer) == self._expected, None
 
 
-class _Striker(HealthyWatcher):
+class _Striker(KnownHealthy):
     """Where DualRecovery would replay a step to clear it, this replays it once for each fault."""
 
     def __init__(
-        self, monitor: Monitor, trainer: Trainer, trials: Sequence[Trial], track: Sequence[str], running: Running
+        self, session: Session, trainer: Trainer, trials: Sequence[Trial], track: Sequence[str], running: Running
     ) -> None:
-        super().__init__(monitor)
+        super().__init__(session)
         self._trainer, self._running = trainer, running
         self._waiting: dict[int, list[Trial]] = defaultdict(list)
         for trial in trials:
             self._waiting[trial.step].append(trial)
-        self._side = SideStateKeeper(self.loop.state.model, self.loop.sources, track, self.loop.collectives.device)
-        self._attributes = AttributeWatch(self.loop, self.sink, self._side)
-        self._window: list[tuple[RetainedBatch, SideState]] = []
-        self._own_values: Values
-        self._weights: dict[str, Tensor] = {}
+        self._executor, self._log, _, self._attributes = session.executor(track)
+        self._reexecuting = session.basis[0].reexecuting
 
     def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool, context: Any) -> None:
-        if self.loop.step not in self._waiting:
+        if self._loop.step not in self._waiting:
             return
-        if not self._window:
-            state = self.loop.state
-            buffers = [name for name, slot in state.model_slots().items() if slot.kind == "buffer"]
-            self._own_values = Values(state, {*buffers, *self.guard.self_updating}, on_host=False)
+        if opens_window := self._log.current is None:
             self._attributes.note_snapshot()
-        self._window.append((RetainedBatch(batch), self._side.capture()))
-        self._attributes.begin_micro_batch()
+        self._log.begin_micro_batch(batch, context, label, adds_to_gradients)
+        if opens_window and self._log.current:
+            # Only this step's verdict will tell which buffers it updates.
+            buffers = [name for name, slot in self._loop.state.slots().items() if slot.kind == "buffer"]
+            names = {*buffers, *self._verifier.self_updating}
+            self._log.current.own_values = TensorCopies(self._loop.state, names, on_host=False)
 
     def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
         super().end_micro_batch(ends_step=ends_step, repeatable=repeatable)
-        self._attributes.end_micro_batch()
-        if ends_step:
-            self._window = []
-            self._trainer.should_stop |= not self._waiting
+        if self._log.current:
+            self._log.end_micro_batch(ends_step)
+            self._log.past.clear()
+        self._trainer.should_stop |= ends_step and not self._waiting
 
     def judge(self, attempt: Attempt) -> StepStats | None:
-        if not self._window:
+        if (step := self._log.current) is None:
             return super().judge(attempt)
         self._attributes.learn()
-        self.adopt(attempt.changed)  # no fault has struck yet
-        self._own_values.names = [name for name in self._own_values.names if name in self.guard.self_updating]
-        self._weights = self.loop.state.trained()
-        clean = {name: _dense(gradient).clone() for name, gradient in self._gradients().items()}
+        self._adopt(attempt.changed)  # no fault has struck yet
+        assert step.own_values is not None
+        step.own_values.names = [name for name in step.own_values.names if name in self._verifier.self_updating]
+        clean = {name: _dense(gradient).clone() for name, gradient in self._loop.state.gradients().items()}
         norm = _norm(list(clean.values()))
-        with self.loop.reexecuting():
-            for trial in self._waiting.pop(self.loop.step):
+        with self._reexecuting():
+            for trial in self._waiting.pop(step.number):
                 with self._running(trial.id) as columns:
                     columns.update(self._strike(trial, clean, norm))
-            self._run_window()
-        if (again := self.monitor.observe()).changed:
+            self._executor.unverified_window()
+        if (again := self._monitor.observe()).changed:
             raise ConfigurationError(f"Step trials need steps that repeat, and these changed {listed(again.changed)}.")
         return super().judge(again)
-
-    def _gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
-
-    def _run_window(self) -> None:
-        """A replay without its checksums, which would cost a small model more than the pass does."""
-        probes = self.monitor.probes
-
-        def after_backward(loss: Tensor | None, _: bool) -> bool:
-            probes.note_loss(loss)
-            return False
-
-        self._own_values.put_back()
-        probes.clear()
-        probes.attach()
-        try:
-            for batch, side in self._window:
-                self._side.restore(side)
-                self.loop.run(batch.fresh_copy(), None, after_backward)
-        finally:
-            probes.detach()
 
     def _strike(self, trial: Trial, clean: dict[str, Tensor], clean_norm: float) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -139,16 +115,15 @@ class _Striker(HealthyWatcher):
         injector = FaultInjector([fault], seed=trial.seed)
         with injector._installed(trainer, None):
             injector.on_train_batch_start(trainer, module, None, 0)
-            self._run_window()
-        reading = self.monitor.probes.read(self._weights, self.loop.loss_scale())
+            stats = self._executor.unverified_window()
         for weight, values in saved:
-            weight.data.copy_(values)
-        features, alarm = self.monitor.assess(trial.step, reading)
-        harm = _distance(self._gradients(), clean) / clean_norm if 0 < clean_norm < math.inf else None
+            untraced(weight).copy_(values)
+        features, alarm = self._monitor.assess(trial.step, stats)
+        harm = _distance(self._loop.state.gradients(), clean) / clean_norm if 0 < clean_norm < math.inf else None
         return flip_columns(injector.flips) | {
             "outcome": "unmeasured" if harm is None else "harmless" if harm < HARMFUL else "harmful",
             "harm": harm,
-            **pass_columns(reading, features, alarm),
+            **pass_columns(stats, features, alarm),
         }
 
 

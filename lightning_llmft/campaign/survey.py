@@ -19,8 +19,8 @@ from lightning_llmft.campaign.trials import Target
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import Fault
 from lightning_llmft.faults.targets import optimizer_tensors
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.modules import is_layer, main_output, matching, plain_name
-from lightning_llmft.pytorch.state import TrainingState
 
 _STEPS = 4
 

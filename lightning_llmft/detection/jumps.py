@@ -1,9 +1,10 @@
 """Weights and moments that grew by more than an update can explain."""
 
 import math
-from collections.abc import Mapping
 
-from lightning_llmft.measure.stats import Sizes
+import numpy as np
+
+from lightning_llmft.measure.stats import Series, Sizes
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import times
 
@@ -11,7 +12,7 @@ _ALLOWED_GROWTH = 16.0
 
 
 def find_jump(
-    step: int, before: Sizes, after: Sizes, gradients: Mapping[str, float], learning_rate: float, unknown: float = 0.0
+    step: int, before: Sizes, after: Sizes, gradients: Series, learning_rate: float, unknown: float = 0.0
 ) -> Alarm | None:
     """The worst jump across one update. ``gradients`` holds each parameter's largest gradient element, and
     ``unknown`` stands for those that it lacks.
@@ -21,18 +22,21 @@ def find_jump(
     """
     worst: tuple[float, str] = (1.0, "")
     for statistic, series in after.items():
-        earlier = before[statistic].by_name()
-        for name, now in series.by_name().items():
-            was = earlier.get(name, 0.0)
-            if not math.isfinite(was) or now <= _ALLOWED_GROWTH * was:
-                continue
-            gradient = gradients.get(name.partition("[")[0], unknown)
+        earlier = before[statistic].aligned(series.names)
+        with np.errstate(all="ignore"):
+            grown = np.isfinite(earlier) & ~(series.values <= _ALLOWED_GROWTH * earlier)
+        if not grown.any():
+            continue
+        peaks, existed = gradients.by_name(), set(before[statistic].names)
+        for place in np.flatnonzero(grown):
+            name, was, now = series.names[place], float(earlier[place]), float(series.values[place])
+            gradient = peaks.get(name.partition("[")[0], unknown)
             if statistic == "weight_max":
                 explained = learning_rate * max(1.0, gradient)
             else:
                 explained = max(gradient, gradient * gradient)
             # A tensor that is new, or was all zeros, may start from anything reasonable.
-            expected = max(was, explained) if was else max(explained, 1.0 if name in earlier else 1e4)
+            expected = max(was, explained) if was else max(explained, 1.0 if name in existed else 1e4)
             if not math.isfinite(now):
                 worst = max(worst, (math.inf, f"{name} turned non-finite"))
             elif (ratio := now / expected) > _ALLOWED_GROWTH:

@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
+import numpy as np
+
+from lightning_llmft.engine.events import ReplicasApart
 from lightning_llmft.engine.ports import Loop, Sink
-from lightning_llmft.engine.seal import StateGuard
-from lightning_llmft.measure.checksum import Checksums
+from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.measure.scan import Checksums
 from lightning_llmft.text import listed
 
 # Small enough that sums over two million ranks stay exact in a float64.
@@ -19,11 +22,12 @@ class Replicas:
     updates: Applied since protection began.
     """
 
-    def __init__(self, loop: Loop, sink: Sink, guard: StateGuard) -> None:
-        self._loop, self._sink, self._guard, self._collectives = loop, sink, guard, loop.collectives
+    def __init__(self, loop: Loop, sink: Sink, verifier: StateVerifier) -> None:
+        self._loop, self._sink, self._verifier, self._collectives = loop, sink, verifier, loop.collectives
         self.updates = 0
         self._apart: set[str] = set()
         self._partial: set[str] = set()
+        self._terms: tuple[object, list[tuple[int, np.ndarray]]] = None, []
         weights = {name: slot.tensor for name, slot in loop.state.model_slots().items() if slot.kind == "parameter"}
         key_of, device = loop.parallelism.replica_key, self._collectives.device
         keys = {name: key for name, weight in weights.items() if (key := key_of(name, weight, device))}
@@ -37,20 +41,25 @@ class Replicas:
     def group_of(self, name: str) -> tuple[int, ...]:
         """The ranks whose tensor of this name must equal this rank's."""
         owner = name.partition("[")[0]
-        return () if name in self._apart or owner in self._guard.self_updating else self._groups.get(owner, ())
+        return () if name in self._apart or owner in self._verifier.self_updating else self._groups.get(owner, ())
 
     def digest(self) -> int:
         """This rank's term of a sum that is 0 if, and by a wide margin only if, all replicas agree."""
-        totals: Counter[tuple[int, int]] = Counter()
-        for name, value in self._guard.sums.items() if self._groups else ():
-            if group := self.group_of(name):
-                # By id, since hashing a group takes as long as it has ranks.
-                totals[id(group), 1 - len(group) if self._collectives.rank == group[0] else 1] += value
-        return sum(total % _DIGEST_RANGE * weight for (_, weight), total in totals.items())
+        if not self._groups:
+            return 0
+        sums = self._verifier.sums
+        # Both sets only grow.
+        if self._terms[0] != (layout := (sums.names, len(self._apart), len(self._verifier.self_updating))):
+            places: dict[tuple[int, ...], list[int]] = {}
+            for place, name in enumerate(sums.names):
+                places.setdefault(self.group_of(name), []).append(place)
+            rank, groups = self._collectives.rank, filter(None, places)
+            self._terms = layout, [(1 - len(one) if rank == one[0] else 1, np.array(places[one])) for one in groups]
+        return sum(int(sums.values[members].sum()) % _DIGEST_RANGE * weight for weight, members in self._terms[1])
 
     def compare(self) -> dict[str, list[int]]:
         """The tensors on which replicas disagree, each with the ranks that a majority outvotes."""
-        own = {name: value for name, value in self._guard.sums.items() if self.group_of(name)}
+        own = {name: value for name, value in self._verifier.sums.by_name().items() if self.group_of(name)}
         everyone: list[Checksums] = self._collectives.gather(own)
         mine = []
         for name in own:
@@ -76,4 +85,4 @@ class Replicas:
         self._apart.update(names)
         if names and meant:
             message = f"the ranks keep different values of {listed(names)}, so those are not compared."
-            self._sink.event("replicas_apart", f"step {self._loop.step}: {message}", tensors=names[:20])
+            self._sink.event(ReplicasApart(names[:20], message=f"step {self._loop.step}: {message}"))

@@ -12,6 +12,7 @@ from lightning_llmft.faults.fault import Fault
 from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.shards import local
+from lightning_llmft.pytorch.writes import untraced
 
 # The output of one matrix instruction on a GPU.
 _TILE = 16
@@ -51,7 +52,7 @@ class Strike:
         if not self.is_here:
             self.has_struck = True
             return []
-        tensor = torch.atleast_1d(local(tensor).data)
+        tensor = torch.atleast_1d(untraced(local(tensor)))
         if not (elements := self._elements(tensor)):
             return []
         position = tuple(torch.from_numpy(axis) for axis in np.unravel_index(elements, tuple(tensor.shape)))

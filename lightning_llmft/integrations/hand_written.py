@@ -1,6 +1,7 @@
 """A loop that the user wrote, with Accelerate or Fabric."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +12,11 @@ from lightning_llmft.integrations.runtimes import Runtime
 from lightning_llmft.integrations.stepped import SteppedLoop
 from lightning_llmft.integrations.support import refusal
 from lightning_llmft.io.phases import switch_to
-from lightning_llmft.measure.checksum import Checksums, checksums
+from lightning_llmft.measure.gradients import GradientWatch
 from lightning_llmft.pytorch.bits import real_values
-from lightning_llmft.pytorch.state import version_of
-from lightning_llmft.recovery.registers import Register
+from lightning_llmft.pytorch.registers import Register
 
-# Until the self-test is over, checksums also find writes through `.data`, which versions do not show.
+# Until the self-test is over, checksums also find writes to gradients that Python cannot see.
 _CLOSELY_WATCHED_STEPS = 3
 _UNANNOUNCED_ACCUMULATION = (
     "a step that starts with gradients from before it: call `zero_grad` after each step, and to accumulate, run "
@@ -36,7 +36,7 @@ class HandWrittenLoop(SteppedLoop):
         self._runtime = runtime
         self._max_grad_norm, self._before_update = max_grad_norm, before_update
         self._closely_until = step + _CLOSELY_WATCHED_STEPS
-        self._marks: tuple[list[tuple[int, int]], Checksums] | None = None
+        self._judged: GradientWatch | None = None
         self._keeps_gradients = False
         self.grad_norm: Tensor | None = None
 
@@ -60,7 +60,7 @@ class HandWrittenLoop(SteppedLoop):
 
         left_out_update = self._awaiting_update is not None
         one = self.new_pass(run, closes_window=sync)
-        if self.engine and self.engine.recovers:
+        if self.recovers:
             one.bindings = Bindings(compute_loss)
             if one.opens_window and self._starts_with_gradients(left_out_update):
                 raise refusal([_UNANNOUNCED_ACCUMULATION])
@@ -75,8 +75,18 @@ class HandWrittenLoop(SteppedLoop):
         in_doubt = left_out_update or not kept_before or self.step < self._closely_until
         return in_doubt and any(real_values(gradient).any() for gradient in gradients.values())
 
+    def install(self, exits: ExitStack) -> None:
+        super().install(exits)
+        exits.callback(self._stop_watching)
+
+    def _stop_watching(self) -> None:
+        if self._judged:
+            self._judged.close()
+        self._judged = None
+
     def _count_step(self) -> None:
         super()._count_step()
+        self._stop_watching()
         self._runtime.note_position()
 
     def _rest(self) -> None:
@@ -87,7 +97,8 @@ class HandWrittenLoop(SteppedLoop):
         self.grad_norm = None
         if goes_ahead:
             self._prepare_update()
-            self._marks = self._gradient_marks()
+            if self.recovers:
+                self._judged = GradientWatch(self.state, thorough=self.step < self._closely_until)
 
     def _prepare_update(self) -> None:
         norm = None if self._max_grad_norm is None else self._runtime.clip(self._max_grad_norm, self.parallelism)
@@ -96,15 +107,9 @@ class HandWrittenLoop(SteppedLoop):
         if self._before_update:
             self._before_update()
 
-    def _gradient_marks(self) -> tuple[list[tuple[int, int]], Checksums] | None:
-        if not (self.engine and self.engine.recovers):
-            return None
-        gradients = self.state.gradients()
-        sums = checksums(gradients).result() if self.step < self._closely_until else {}
-        return [(id(gradient), version_of(gradient)) for gradient in gradients.values()], sums
-
-    def _before_live_update(self, *, is_first: bool) -> None:
-        if is_first and self._marks is not None and self._marks != self._gradient_marks():
+    def _before_live_update(self) -> None:
+        watch, self._judged = self._judged, None
+        if watch and watch.has_changed():
             problem = "code that changes gradients between `guard.backward` and `optimizer.step`"
             advice = (
                 "clip with Guard(max_grad_norm=...), pass the rest as `before_update`, and accumulate with `sync=False`"

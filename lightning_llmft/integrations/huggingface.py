@@ -21,10 +21,17 @@ from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives, accelerate_registers
 from lightning_llmft.integrations.stepped import SteppedLoop
 from lightning_llmft.integrations.support import names_callback
-from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.side_state import Table
+from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.python_state.state import Table
 
-_GAP_HOOKS = ("on_step_begin", "on_substep_end", "on_optimizer_step", "on_step_end", "on_log", "on_epoch_begin")
+_BETWEEN_STEP_HOOKS = (
+    "on_step_begin",
+    "on_substep_end",
+    "on_optimizer_step",
+    "on_step_end",
+    "on_log",
+    "on_epoch_begin",
+)
 _WRAPPED = ("train", "training_step", "compute_loss", "log", "_evaluate", "_save_checkpoint", "get_batch_samples")
 # What the Trainer's own code sets. The rest belongs to a subclass, such as TRL's metrics and token count.
 _TRAINER_INTERNALS = frozenset(_WRAPPED).union(
@@ -151,7 +158,7 @@ class HuggingFaceLoop(SteppedLoop):
     def _user_code_follows(self) -> bool:
         # A subclass may generate samples with the model between steps, merging adapters as it does.
         streams = isinstance(self._trainer.train_dataset, torch.utils.data.IterableDataset)
-        return type(self._trainer) is not Trainer or streams or bool(self._user_callbacks(_GAP_HOOKS))
+        return type(self._trainer) is not Trainer or streams or bool(self._user_callbacks(_BETWEEN_STEP_HOOKS))
 
     def _schedulers(self) -> list[Any]:
         return [self._trainer.lr_scheduler]

@@ -14,8 +14,8 @@ from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import Keeper, load_from_folder, save_into_folder
 from lightning_llmft.io.phases import phase
 from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.registers import global_generators
 from lightning_llmft.recovery.checkpoints import MANIFEST_NAME, newest_good
-from lightning_llmft.recovery.registers import global_generators
 
 # More than a stop ever goes back.
 _EPOCHS_KEPT = 256

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_llmft.measure.index import Slot, TrainingState
 from lightning_llmft.pytorch.parallelism import Parallelism
-from lightning_llmft.pytorch.state import Slot, TrainingState
 
 
 class _DeepSpeedState(TrainingState):

@@ -18,8 +18,8 @@ from lightning_llmft.integrations.sources import attributes
 from lightning_llmft.io.phases import phase
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.pytorch.registers import Register
 from lightning_llmft.recovery.checkpoints import WEIGHTS_ONLY, verify_checkpoint
-from lightning_llmft.recovery.registers import Register
 
 STATE_FILE = "llmft_state.pt"
 _STATE_KEY = "llmft"

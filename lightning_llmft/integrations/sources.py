@@ -1,4 +1,4 @@
-"""Side state that every framework has."""
+"""Python state that every framework has."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.modules import plain_name
 from lightning_llmft.pytorch.parallelism import Parallelism
-from lightning_llmft.pytorch.state import TrainingState
-from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.saved import Scope, package_of, save
-from lightning_llmft.recovery.side_state import EVERYTHING, Table
+from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.python_state.saved import Scope, package_of, save
+from lightning_llmft.recovery.python_state.state import EVERYTHING, Table
 
 # Lightning under DDP, and MatmulChecker, swap `forward` as they go.
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}

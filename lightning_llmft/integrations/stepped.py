@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from lightning_llmft.engine.engine import Engine
-from lightning_llmft.engine.ports import AfterBackward
+from lightning_llmft.engine.step import Engine
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.integrations import sources
@@ -29,8 +28,10 @@ from lightning_llmft.integrations.support import common_problems, refusal, sever
 from lightning_llmft.io.phases import switch_to
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism
-from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.side_state import Sources, Table
+from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.checkpoints import SavedCheckpoints
+from lightning_llmft.recovery.ports import AfterBackward
+from lightning_llmft.recovery.python_state.state import Sources, Table
 
 _LOG_EVERY = 50
 
@@ -73,6 +74,7 @@ class SteppedLoop:
         plain = [_plain_optimizer(optimizer) for optimizer in optimizers]
         self.state = training_state(self.model, lambda: plain, self.parallelism)
         self.sources: Sources = self
+        self.checkpoints = SavedCheckpoints(writes_marks=collectives.rank == 0)
         self.engine: Engine | None = None
         self.injection: Injection | None = None
         self.on_step: Callable[[], None] = lambda: None
@@ -94,6 +96,10 @@ class SteppedLoop:
     def attach(self, engine: Engine, exits: ExitStack) -> None:
         self.engine = engine
         exits.callback(setattr, self, "engine", None)
+
+    @property
+    def recovers(self) -> bool:
+        return self.engine is not None and self.engine.policy.recovers
 
     def recovery_problems(self) -> list[str]:
         return common_problems(self.state, self.parallelism)
@@ -150,14 +156,14 @@ class SteppedLoop:
             self._judge()  # Accelerate lets DeepSpeed update within the backward call
         if self.is_reexecuting or (one := self._awaiting_update) is None:
             return original(*args, **kwargs)
-        if self.engine and self.engine.recovers and (any(map(callable, args)) or kwargs.get("closure")):
+        if self.recovers and (any(map(callable, args)) or kwargs.get("closure")):
             raise refusal([several_passes(_plain_optimizer(updater))])
         result = None
         if self._skips:
             if self._scaler is not None and self._scaler.is_enabled():
                 self._scaler._per_optimizer_states.clear()  # it may have unscaled, and expects an update
         else:
-            self._before_live_update(is_first=not one.updates)
+            self._before_live_update()
             self.parallelism.has_local_updates |= not self._has_reduced
             groups = self.state.parameter_groups()
             one.updates.append((updater, list(map(_changes, self._settings, map(_settings, groups)))))
@@ -218,7 +224,7 @@ class SteppedLoop:
 
     def run(self, batch: Any, context: Pass, after_backward: AfterBackward) -> None:
         if context.opens_window:
-            # The side state has brought back which gradients existed.
+            # The Python state has brought back which gradients existed.
             for gradient in self.state.gradients().values():
                 gradient.detach().zero_()
         torch.clear_autocast_cache()  # it may hold weights that a rollback has replaced
@@ -294,7 +300,7 @@ class SteppedLoop:
     def _on_verdict(self, goes_ahead: bool) -> None:
         pass
 
-    def _before_live_update(self, *, is_first: bool) -> None:
+    def _before_live_update(self) -> None:
         pass
 
     def _user_code_follows(self) -> bool:

@@ -6,8 +6,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.parallelism import Parallelism
-from lightning_llmft.pytorch.state import TrainingState
 
 
 def common_problems(state: TrainingState, parallelism: Parallelism) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,15 @@ class Series(NamedTuple):
     names: tuple[str, ...]
     values: np.ndarray
 
-    def by_name(self) -> dict[str, float]:
+    def by_name(self) -> dict[str, Any]:
         return dict(zip(self.names, self.values.tolist(), strict=True))
+
+    def aligned(self, names: tuple[str, ...]) -> np.ndarray:
+        """A copy of the values in the order of ``names``, with 0 for those that it lacks."""
+        if names is self.names or names == self.names:
+            return self.values.copy()
+        known = self.by_name()
+        return np.array([known.get(name, 0) for name in names], self.values.dtype)
 
     def non_finite(self) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(~np.isfinite(self.values))]
@@ -54,7 +61,7 @@ class StepStats:
     slopes: Series
     loss_scale: float | None
     arrivals: tuple[str, ...] = ()
-    own_sums: list[dict[str, int]] | None = None
+    own_sums: list[tuple[str, int]] | None = None
     mismatches: tuple[Mismatch, ...] = ()
     job: JobStats | None = None
 

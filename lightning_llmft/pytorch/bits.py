@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_llmft.pytorch.shards import local
+from lightning_llmft.pytorch.writes import untraced
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 BIT_FIELDS = ("sign", "exponent", "top_exponent", "mantissa", "any")
@@ -13,7 +14,7 @@ BIT_FIELDS = ("sign", "exponent", "top_exponent", "mantissa", "any")
 
 def words(tensor: Tensor) -> Tensor:
     """The same memory as integers. Writing to it bumps no version counter, just as hardware does not."""
-    data = local(tensor).data
+    data = untraced(local(tensor))
     data = torch.view_as_real(data) if data.is_complex() else data
     return data.view(_INTEGER_OF_SIZE[data.element_size()])
 

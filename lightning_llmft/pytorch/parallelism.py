@@ -1,5 +1,6 @@
 """How PyTorch's wrappers spread a model over ranks. The only place for their private attributes."""
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
@@ -54,6 +55,12 @@ class Parallelism:
     def reduces_gradients(self) -> bool:
         """Whether a rank's own gradient is gone by the end of the backward pass."""
         return bool(self.deepspeed) or (self._ranks > 1 and bool(self.ddp or self.fsdp1 or self.fsdp2))
+
+    @property
+    def reduces_in_place(self) -> bool:
+        """Whether a rank's own gradient may be overwritten or gone as soon as it has arrived."""
+        early = ("gradient_as_bucket_view", "static_graph", "_use_python_reducer", "_delay_all_reduce_params")
+        return bool(self.deepspeed) or any(getattr(self.ddp, name, False) for name in early)
 
     @property
     def has_whole_replicas(self) -> bool:
@@ -153,40 +160,43 @@ class Parallelism:
         part = tuple(index for index, same in zip(mesh.get_coordinate(), copied, strict=True) if not same)
         return (mesh.mesh_dim_names, tuple(mesh.shape), tuple(copied)), part
 
+    def modules_by_unit(self) -> dict[nn.Module | None, list[tuple[str, nn.Module]]]:
+        """Each module with the prefix of its weights' names, under the unit that FSDP gathers it with, if any."""
+        units = [*self.fsdp2, *(unit._fsdp_wrapped_module for unit in self.fsdp1)]
+        named = [(plain_name(f"{path}.") if path else "", module) for path, module in self._model.named_modules()]
+        # By id, since a torchmetric's hash changes with its state. Outer units come first, so the innermost wins.
+        known = {id(module) for _, module in named}
+        owners = {id(module): unit for unit in units if id(unit) in known for module in unit.modules()}
+        members: dict[nn.Module | None, list[tuple[str, nn.Module]]] = {}
+        for prefix, module in named:
+            members.setdefault(owners.get(id(module)), []).append((prefix, module))
+        return members
+
     def watch_weights(self, found: Callable[[str, Tensor], None], hooks: ExitStack) -> None:
         """Calls ``found`` with each tensor that autograd will give this rank's own gradient.
 
         Under FSDP that is a gathered copy, which is in place only once its unit's forward pass begins.
         """
-        units = [*self.fsdp2, *(unit._fsdp_wrapped_module for unit in self.fsdp1)]
-        # By id, since a torchmetric's hash changes with its state.
-        paths = {id(module): plain_name(f"{path}.") if path else "" for path, module in self._model.named_modules()}
         seen: dict[int, Tensor] = {}
+        hooks.callback(seen.clear)
 
-        def visit(modules: list[nn.Module]) -> None:
-            for module in modules:
+        def visit(modules: list[tuple[str, nn.Module]]) -> None:
+            for prefix, module in modules:
                 for key, weight in module._parameters.items():
                     if weight is not None and weight.requires_grad and id(weight) not in seen:
                         seen[id(weight)] = weight
-                        found(paths[id(module)] + key, weight)
+                        found(prefix + key, weight)
 
-        def watch(unit: nn.Module, modules: list[nn.Module]) -> None:
-            @torch.compiler.disable
-            def on_forward(*_: Any) -> None:
-                if torch.is_grad_enabled():
-                    visit(modules)
+        @torch.compiler.disable
+        def on_forward(modules: list[tuple[str, nn.Module]], *_: Any) -> None:
+            if torch.is_grad_enabled():
+                visit(modules)
 
-            hooks.callback(unit.register_forward_pre_hook(on_forward).remove)
-
-        hooks.callback(seen.clear)
-        # Outer units come first, so that each module ends up with the innermost one.
-        owners = {module: unit for unit in units if id(unit) in paths for module in unit.modules()}
-        members: dict[nn.Module | None, list[nn.Module]] = {}
-        for module in self._model.modules():
-            members.setdefault(owners.get(module), []).append(module)
-        visit(members.pop(None, []))
-        for unit, modules in members.items():
-            watch(unit, modules)  # type: ignore[arg-type]
+        for unit, modules in self.modules_by_unit().items():
+            if unit is None:
+                visit(modules)
+            else:
+                hooks.enter_context(unit.register_forward_pre_hook(functools.partial(on_forward, modules)))
 
 
 def put_first(handle: RemovableHandle) -> RemovableHandle:

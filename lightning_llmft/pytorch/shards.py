@@ -1,12 +1,16 @@
 """The part of a distributed tensor that this rank holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = frozenset({Tensor, nn.Parameter})
+
+
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    return _PLAIN.issuperset(map(type, tensors))
 
 
 def is_distributed(tensor: Tensor) -> bool:

@@ -16,7 +16,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-import xxhash
 
 from lightning_llmft.arguments import user_path
 from lightning_llmft.errors import ConfigurationError, DamagedCheckpoint, LLMFTWarning
@@ -27,6 +26,8 @@ MANIFEST_NAME = "llmft-checksums.json"
 MANIFEST_VERSION = 1
 # A key that marks a file without an optimizer.
 WEIGHTS_ONLY = "llmft_weights_only"
+# More than are saved within the reach of a rollback.
+_CHECKPOINTS_KEPT = 256
 _CHUNK = 1 << 24
 _LARGEST_INDEX = 1 << 28
 _FOLDER_NAME = re.compile(r".*\.ckpt|checkpoint[-_]\d+")
@@ -54,11 +55,30 @@ def seal_checkpoint(path: Path, step: int, collectives: Collectives, *, weights_
     collectives.any(False)  # no rank goes on to load or delete a folder that is not sealed yet
 
 
-def disown_checkpoint(path: Path, cause: str) -> None:
-    """Marks one that is whole, but holds the results of a step that has since proved wrong."""
-    with suppress(OSError):
-        if path.exists():
-            _mark_of(path).write_text(f"{cause}\n")
+class SavedCheckpoints:
+    """The latest that a run has written, each with its step."""
+
+    def __init__(self, *, writes_marks: bool) -> None:
+        self._writes_marks = writes_marks
+        self._steps: dict[Path, int] = {}
+
+    def note(self, path: Path, step: int) -> None:
+        self._steps.pop(path, None)
+        self._steps = dict([*self._steps.items(), (path, step)][-_CHECKPOINTS_KEPT:])
+
+    def disown_since(self, step: int) -> list[tuple[Path, str]]:
+        """Marks those that are whole, but hold the results of a step that has since proved wrong."""
+        wrong = [
+            (path, f"{path} was saved after step {step}, which has proved wrong. No restart will use it.")
+            for path, saved_at in self._steps.items()
+            if saved_at > step
+        ]
+        for path, cause in wrong:
+            del self._steps[path]
+            with suppress(OSError):
+                if self._writes_marks and path.exists():
+                    _mark_of(path).write_text(f"{cause}\n")
+        return wrong
 
 
 def _mark_of(path: Path) -> Path:
@@ -208,6 +228,8 @@ def _digests(folder: Path, names: list[str], collectives: Collectives) -> dict[s
 
 
 def _digest(path: Path) -> str | None:
+    import xxhash  # only folders need it
+
     digest = xxhash.xxh3_128()
     try:
         if not path.is_file():

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_llmft.measure.checksum import Checksums, checksums
 from lightning_llmft.measure.pending import Pending
+from lightning_llmft.measure.scan import Checksums, checksums
 from lightning_llmft.pytorch.bits import real_values
 
 _SKETCH_WIDTH = 61

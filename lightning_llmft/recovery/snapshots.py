@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_llmft.errors import UnsupportedSetup
-from lightning_llmft.measure.checksum import Checksums, checksum, checksums
+from lightning_llmft.measure.copies import copy_of, overwrite
+from lightning_llmft.measure.index import TrainingState
+from lightning_llmft.measure.scan import Checksums, checksum, checksums, inner_tensors
 from lightning_llmft.pytorch.bits import dense_parts
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.shards import local, wrapper_of
-from lightning_llmft.pytorch.state import Slot, TrainingState
 from lightning_llmft.recovery.stores import Store
 
 # One to restore, and an older one in case that is damaged. More would retain batches without bound.
@@ -169,28 +170,18 @@ class Snapshots:
 
     def _is_intact(self, held: _Copy) -> bool:
         saved = self._store.get(held.handle)
-        return saved is not None and checksum(saved.to(held.device)) == held.checksum
+        return (
+            saved is not None
+            and checksum(saved if saved.device == held.device else copy_of(saved, held.device)) == held.checksum
+        )
 
     def close(self) -> None:
         self.kept.clear()
         self._store.close()
 
 
-def overwrite(slot: Slot | None, saved: Tensor, device: torch.device) -> Tensor:
-    """Gives the slot's tensor the saved value, keeping its identity where possible, and returns it."""
-    if slot is not None:
-        live, part = slot.tensor, local(slot.tensor)
-        if part.shape == saved.shape and part.dtype == saved.dtype and part.layout == torch.strided:
-            part.data.copy_(saved)
-            return live
-        if slot.kind == "parameter":
-            live.data = saved.to(device, copy=True)
-            return live
-    return saved.to(device, copy=True)
-
-
 def _size(tensor: Tensor) -> int:
-    return sum(part.nbytes for part in dense_parts(tensor))
+    return sum(part.nbytes for inner in inner_tensors(tensor) for part in dense_parts(inner))
 
 
 def _moments_per_weight(state: TrainingState) -> int:

@@ -7,11 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.copies import copy_of, is_packed
 from lightning_llmft.pytorch.bits import raw_bytes
 from lightning_llmft.text import byte_size
 
@@ -47,6 +49,11 @@ def open_store(folder: Path | None, limit: int | None, neighbours: int) -> Store
     return FolderStore(folder, neighbours) if folder else HostStore(limit, neighbours)
 
 
+def _is_array(tensor: Tensor) -> bool:
+    """Other tensors are rare, and get a fresh copy in host memory each time."""
+    return tensor.layout == torch.strided and not is_packed(tensor)
+
+
 class HostStore:
     """Reuses its buffers, because fresh pages cost more than the copy. A GPU's go to pinned ones, unawaited."""
 
@@ -62,12 +69,14 @@ class HostStore:
         self._unawaited: set[torch.device] = set()
 
     def put(self, tensor: Tensor, *, overlap: bool = False) -> Tensor:
-        tensor = tensor.detach()
-        if tensor.layout != torch.strided:
-            return tensor.to("cpu", copy=True)
+        if not _is_array(tensor):
+            return copy_of(tensor, torch.device("cpu"))
+        source, tensor = tensor, tensor.detach()
         spare = self._free.get((tensor.shape, tensor.dtype))
         buffer = spare.pop() if spare else self._allocate(tensor)
         if not tensor.is_cuda:
+            if getattr(source, "is_paged", False):  # in managed memory, which a kernel may still be writing
+                torch.cuda.synchronize()
             return buffer.copy_(tensor)
         device = tensor.device
         stream = torch.cuda.current_stream(device)
@@ -104,7 +113,7 @@ class HostStore:
         return handle
 
     def release(self, handle: Tensor) -> None:
-        if handle.layout == torch.strided:
+        if _is_array(handle):
             self._free.setdefault((handle.shape, handle.dtype), []).append(handle)
 
     def require(self, size: int, also_on_host: int = 0) -> None:
@@ -145,10 +154,10 @@ class FolderStore:
         pass
 
     def put(self, tensor: Tensor, *, overlap: bool = False) -> Any:
-        if tensor.layout != torch.strided:
-            return tensor.detach().to("cpu", copy=True)
+        if not _is_array(tensor):
+            return copy_of(tensor, torch.device("cpu"))
         path = self._folder / f"{next(self._numbers)}.bin"
-        path.write_bytes(raw_bytes(tensor.detach().cpu()).numpy().data)
+        path.write_bytes(np.from_dlpack(raw_bytes(tensor.detach().cpu())).data)
         self._held += tensor.nbytes
         return path, tensor.shape, tensor.dtype
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from lightning_llmft.detection.balance import WHOLE_MODEL, Balance
 from lightning_llmft.detection.history import History
-from lightning_llmft.detection.probes import Probes
+from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import Series
 from lightning_llmft.pytorch.parallelism import Parallelism
 

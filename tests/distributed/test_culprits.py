@@ -208,7 +208,7 @@ def test_one_ranks_damaged_snapshot_sends_all_to_the_older_one():
     class Spoil(Callback):
         def on_train_batch_start(self, trainer, *_):
             if first(trainer.global_step == 7 and rank() == 1):
-                flip(recovery._loop._engine.responder.snapshots.kept[-1].copies["head.weight"].handle, 4)
+                flip(recovery._loop._engine.policy.snapshots.kept[-1].copies["head.weight"].handle, 4)
 
     run = fit([FaultInjector([weight_fault(8, rank=0)]), Spoil(), recovery], **under("ddp", steps=9))
     assert_same(run, fit(**under("ddp", steps=9)))
@@ -290,7 +290,7 @@ def test_a_snapshot_that_one_rank_cannot_take_is_restored_by_none():
     class FillDisk(Callback):
         def on_train_batch_start(self, trainer, module, *_):
             if trainer.global_step == 6 and rank() == 1:
-                recovery._loop._engine.responder.store.put = lambda *_, **__: Path("/dev/full").write_text("x")
+                recovery._loop._engine.policy.snapshots._store.put = lambda *_, **__: Path("/dev/full").write_text("x")
 
     options = under("fsdp2", steps=9)
     with pytest.raises(UnrecoverableFault, match=r"on rank 1, no snapshot.*before step 3") as stop:

@@ -55,7 +55,7 @@ class UserCode:
         observers = self.observers()
         return [c for c in self._trainer.callbacks if c not in observers and self._overrides(c, STEP_HOOKS)]
 
-    def gap_callbacks(self) -> list[Callback]:
+    def between_step_callbacks(self) -> list[Callback]:
         """The callbacks that run only between steps."""
         others = self.observers() + self.step_callbacks()
         return [c for c in self._trainer.callbacks if c not in others and self._overrides(c, BATCH_HOOKS + EPOCH_HOOKS)]

@@ -15,19 +15,23 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_llmft.engine.engine import Engine
-from lightning_llmft.engine.ports import AfterBackward
+from lightning_llmft.engine.policy import AlarmPolicy
+from lightning_llmft.engine.step import Engine
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
 from lightning_llmft.integrations.lightning.hooks import CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
-from lightning_llmft.integrations.lightning.host import LightningHost, own_module, parallelism_of
+from lightning_llmft.integrations.lightning.host import LightningHost, on_teardown, own_module, parallelism_of
 from lightning_llmft.integrations.lightning.restarts import Positions, Requeue
 from lightning_llmft.integrations.lightning.state import LightningSources
+from lightning_llmft.integrations.parts import Parts
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.run_state import loss_scale, training_state
+from lightning_llmft.integrations.session import Session
 from lightning_llmft.integrations.support import common_problems, refusal, several_passes
 from lightning_llmft.io.phases import phase
-from lightning_llmft.recovery.checkpoints import seal_checkpoint
-from lightning_llmft.recovery.side_state import Sources
+from lightning_llmft.recovery.checkpoints import SavedCheckpoints, seal_checkpoint
+from lightning_llmft.recovery.ports import AfterBackward
+from lightning_llmft.recovery.python_state.state import Sources
+from lightning_llmft.recovery.snapshots import KEPT
 
 
 class _NoUpdate(BaseException):
@@ -36,6 +40,17 @@ class _NoUpdate(BaseException):
 
 def _do_nothing(*_: Any, **__: Any) -> None:
     pass
+
+
+def protect_fit(trainer: Trainer, make_policy: Callable[[Session], AlarmPolicy] | None = None) -> None:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    parts = Parts.among(callbacks, callbacks)
+    assert parts is not None
+    # A snapshot that the ranks do not confirm comes a step or two later.
+    depth = KEPT * (parts.recovery.snapshot_every + 2) if parts.recovery else 0
+    depth = depth or int(bool(parts.detector and parts.detector.stop_on_alarm))
+    on_teardown(trainer, (exits := ExitStack()).close)
+    Session(LightningLoop(trainer, parts.observers, depth), parts, exits, make_policy)
 
 
 class LightningLoop(LightningHost):
@@ -52,6 +67,7 @@ class LightningLoop(LightningHost):
         self.state = training_state(module, lambda: trainer.optimizers, self.parallelism)
         self._sources = LightningSources(trainer, self._user_code, self.state, self.parallelism)
         self.sources: Sources = self._sources
+        self.checkpoints = SavedCheckpoints(writes_marks=self.collectives.rank == 0)
         self.is_reexecuting = False
         self._between_steps = True
         self._after_backward: AfterBackward
@@ -99,12 +115,16 @@ class LightningLoop(LightningHost):
                 return  # a step that saves has done so the first time
             # After an error the other ranks may never come.
             deserted = trainer.interrupted and not self.collectives.is_alone
-            if engine.is_trusted if deserted else engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS)):
+            if (
+                engine.health.is_good
+                if deserted
+                else engine.verify(user_code_follows=user_code.runs_in(CHECKPOINT_HOOKS))
+            ):
                 weights_only = bool(args[0] if args else kwargs.get("weights_only"))
                 with phase("checkpoint"):
                     original(filepath, *args, **kwargs)
                     seal_checkpoint(Path(filepath), self.step, self.collectives, weights_only=weights_only)
-                engine.note_checkpoint(Path(filepath))
+                self.checkpoints.note(Path(filepath), self.step)
             else:
                 warn_of_refused_checkpoint(filepath)
 
@@ -166,7 +186,7 @@ class LightningLoop(LightningHost):
         def compute_and_judge(*args: Any, **options: Any) -> Any:
             nonlocal calls
             calls += 1
-            if calls > 1 and self._engine.recovers:
+            if calls > 1 and self._engine.policy.recovers:
                 raise refusal([several_passes(optimizer)])
             self._result = compute(*args, **options)
             if calls == 1:
@@ -220,7 +240,7 @@ class LightningLoop(LightningHost):
         seal_checkpoint(path, self.step, self.collectives)
         return path
 
-    # Under manual optimization only detection runs. Whatever follows an update in `training_step` is a gap.
+    # Under manual optimization only detection runs. Whatever follows an update in `training_step` is user code.
 
     def _run_manual(self, original: Callable[..., Any], *args: Any) -> Any:
         self._engine.begin_micro_batch(None, "", adds_to_gradients=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_llmft.engine.engine import Engine
+from lightning_llmft.engine.step import Engine
 from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.integrations.lightning.host import collectives_of, on_teardown
 from lightning_llmft.integrations.patching import wrap
@@ -84,19 +84,19 @@ class Requeue:
         if number != self._number:
             return not self._engine.is_at_rest
         if self._is_alone or time.monotonic() - self._answered_at > _SAME_SIGNAL_SECONDS:
-            self._engine.council.wants_pause = True
+            self._engine.consensus.wants_pause = True
         return True
 
     def answer(self, *, between_steps: bool) -> None:
-        council = self._engine.council
+        consensus = self._engine.consensus
         self._signals.drop(self._number)
         self._signals.deliver()
-        if between_steps and (council.wants_pause if self._is_alone else council.pause_is_agreed):
-            council.wants_pause, self._answered_at = False, time.monotonic()
+        if between_steps and (consensus.wants_pause if self._is_alone else consensus.pause_is_agreed):
+            consensus.wants_pause, self._answered_at = False, time.monotonic()
             self._signals.handlers[self._number](self._number, None)
-            council.pause_is_agreed = False
+            consensus.pause_is_agreed = False
 
     def _give_up(self) -> None:
         self._signals.drop(self._number)
-        if self._engine.council.wants_pause:
+        if self._engine.consensus.wants_pause:
             warnings.warn("The fit ended before SLURM's requeue signal was answered.", LLMFTWarning, stacklevel=2)

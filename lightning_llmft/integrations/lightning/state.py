@@ -1,4 +1,4 @@
-"""The side state of a Lightning fit."""
+"""The Python state of a Lightning fit."""
 
 import dataclasses
 from typing import Any
@@ -13,11 +13,11 @@ from lightning_llmft.integrations.sources import (
     common_registers,
     common_searched_tables,
 )
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.parallelism import Parallelism
-from lightning_llmft.pytorch.state import TrainingState
-from lightning_llmft.recovery.registers import Register
-from lightning_llmft.recovery.saved import save_attributes, save_plain
-from lightning_llmft.recovery.side_state import Table
+from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.python_state.saved import save_attributes, save_plain
+from lightning_llmft.recovery.python_state.state import Table
 
 _LIGHTNING_INTERNALS = MODULE_INTERNALS | frozenset(vars(LightningModule())) | {"log", "log_dict"}
 
@@ -97,7 +97,7 @@ class LightningSources:
             # A step may read a number that such a callback sets between steps.
             *(
                 Table(type(callback).__name__, vars(callback), save_plain, _knobs_only(callback), rewind_flags=False)
-                for callback in self._user_code.gap_callbacks()
+                for callback in self._user_code.between_step_callbacks()
             ),
             *([Table.of("datamodule", trainer.datamodule, ("trainer",))] if trainer.datamodule else []),
         ]

@@ -1,0 +1,98 @@
+"""What the event log holds beside alarms and incidents. A class's fields are its record's."""
+
+import re
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Event:
+    """With a ``message``, it also goes to the user."""
+
+    message: str | None = field(default=None, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    def fields(self) -> dict[str, object]:
+        own = {key: value for key, value in vars(self).items() if key != "message"}
+        return own | ({"message": self.message} if self.message else {})
+
+
+@dataclass(frozen=True)
+class Start(Event):
+    gradients: int
+    layers: int
+    recovery: bool
+    snapshot_bytes: int
+    ranks: int
+
+
+@dataclass(frozen=True)
+class SelfTest(Event):
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Noise(Event):
+    noise: float
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Edit(Event):
+    tensors: list[str]
+    count: int
+
+
+@dataclass(frozen=True)
+class EditOnOtherRanks(Edit):
+    name = "edit"
+    ranks: int
+
+
+@dataclass(frozen=True)
+class ReplicasApart(Event):
+    tensors: list[str]
+
+
+@dataclass(frozen=True)
+class NoSecondOpinion(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class SelfUpdating(Event):
+    tensors: list[str]
+
+
+@dataclass(frozen=True)
+class Rewinds(Event):
+    attributes: list[str]
+
+
+@dataclass(frozen=True)
+class Unrepeated(Event):
+    first_step: int
+
+
+@dataclass(frozen=True)
+class SnapshotDamaged(Event):
+    snapshot: int
+    tensors: list[str]
+
+
+@dataclass(frozen=True)
+class CheckpointWrong(Event):
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Stop(Event):
+    cause: str
+    checkpoint: str | None
+
+
+@dataclass(frozen=True)
+class RecoveryOff(Event):
+    cause: str

@@ -1,0 +1,212 @@
+"""A protected optimizer step, top to bottom. A framework's adapter calls in, and alarms go to a policy."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_llmft.engine.between_steps import BetweenSteps, Opening
+from lightning_llmft.engine.consensus import Consensus
+from lightning_llmft.engine.health import Health
+from lightning_llmft.engine.monitor import Monitor
+from lightning_llmft.engine.policy import AlarmPolicy, StepDown
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.measure.probes import Probes
+from lightning_llmft.measure.stats import StepStats
+
+
+@dataclass(eq=False)
+class Engine:
+    """A clean step scans the state twice, before and after its update, and waits for the device once."""
+
+    _loop: Loop
+    _sink: Sink
+    _probes: Probes
+    _verifier: StateVerifier
+    health: Health
+    _monitor: Monitor
+    consensus: Consensus
+    _between_steps: BetweenSteps
+    policy: AlarmPolicy
+
+    def __post_init__(self) -> None:
+        self.in_micro_batch = False
+        self._has_begun = self._is_busy = self._has_halted = False
+        self._step = 0
+        self._applied: StepStats | None = None
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the loop is between micro-batches, with nothing being checked or repaired."""
+        return not (self.in_micro_batch or self._is_busy)
+
+    def begin_micro_batch(self, batch: Any, label: str, *, adds_to_gradients: bool, context: Any = None) -> None:
+        with self._working("llmft.begin"):
+            self._loop.parallelism.reshard()
+            if self._has_begun:
+                self._resume()
+            else:
+                self._verifier.accept()
+                self._probes.find_layers()
+                self.consensus.begin()
+                self._has_begun = True
+            if self.policy.is_cautious:
+                self.policy.review()
+            if self.policy.wants_verified_state() and not self._verifier.is_complete:
+                self._verify()
+            self.policy.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
+        self.in_micro_batch, self._step = True, self._loop.step
+        self._probes.attach()
+
+    def _resume(self) -> None:
+        """Takes over from whatever ran since the last micro-batch."""
+        opening, touched = self._between_steps.opening, self._verifier.touched()
+        if opening or touched:
+            self._probes.find_layers()
+            self.policy.after_user_code()
+        must_look = opening is Opening.VERIFIED or (opening and self._verifier.is_wary)
+        if touched or must_look or self.policy.wants_verified_state():
+            self._verify(touched)
+        else:
+            self._between_steps.close_untouched()
+
+    def after_backward(self, loss: Tensor | None, completes_window: bool) -> bool:
+        """Returns whether the update may go ahead."""
+        self._probes.note_loss(loss)
+        if not completes_window:
+            return True
+        with self._working("llmft.verdict"):
+            self._probes.detach()
+            attempt = self._monitor.observe(complete=False)
+            self._applied = attempt.stats
+            self._read_late_edits()
+            self._applied = self.policy.judge(attempt)
+            self._between_steps.note_others_edits()
+        return self._applied is not None
+
+    def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:
+        """Not ``repeatable`` if user code has run since the update, so that the checksums may hold its edits."""
+        self.in_micro_batch = False
+        with self._working("llmft.end"):
+            self._probes.detach()
+            self._loop.parallelism.reshard()
+            if ends_step:
+                self._accept_update(repeatable)
+            else:
+                self._verifier.note_versions()  # a pass may write too, as running statistics do
+            self.policy.end_micro_batch(ends_step=ends_step, repeatable=repeatable)
+            opening = Opening.AFTER_UPDATE if ends_step else Opening.UNSCANNED
+            if not ends_step and (self._monitor.has_rise or (user_code_follows and self._verifier.is_wary)):
+                self._verify()
+                opening = Opening.VERIFIED
+            elif ends_step and (user_code_follows or self._monitor.has_rise) and self._loop.collectives.is_alone:
+                self.policy.review()  # a second wait, since no rollback can take back what user code has seen
+            if self.policy.is_cautious:
+                self.policy.review()
+            if user_code_follows:
+                self._hand_over(opening)
+
+    def _accept_update(self, repeatable: bool) -> None:
+        before, after = self._verifier.accepted, self._verifier.accept(complete=False)
+        self._count_step()
+        if self._applied is None:
+            return
+        self.consensus.replicas.updates += self._applied.is_finite
+        if self._applied.is_overflow:
+            self._sink.count("scaler_overflows")
+        self._monitor.note_update(self._step, before, after, self._applied)
+        # Running that step again would undo any edit within it.
+        if not repeatable and (jump := self._monitor.late_alarm()):
+            self._monitor.dismiss(jump)
+            self._between_steps.announce(jump)
+        self._monitor.watch_loss(self._step, self._applied)
+
+    def end_without_update(self) -> None:
+        """The loop has left out the update, so all since the verdict was user code."""
+        self.in_micro_batch = False
+        with self._working("llmft.end"):
+            self._loop.parallelism.reshard()
+            self._verifier.accept_as_checked()
+            self._count_step()
+            self.policy.end_micro_batch(ends_step=True, repeatable=False)
+            self._hand_over(Opening.VERIFIED)
+
+    def _count_step(self) -> None:
+        parallelism = self._loop.parallelism
+        self._probes.clear()
+        self._sink.count("steps")
+        self._verifier.end_step(wrapper_holds_views=bool(parallelism.fsdp1 or parallelism.fsdp2))
+        self.consensus.end_step()
+
+    def _hand_over(self, opening: Opening) -> None:
+        self._between_steps.open(opening)
+        self.policy.before_user_code(thorough=opening is Opening.VERIFIED)
+
+    def verify(self, *, user_code_follows: bool) -> bool:
+        """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good.
+
+        Every rank must call it.
+        """
+        if self._has_begun and self.is_at_rest and not self._has_halted:
+            with self._working("llmft.verify"):
+                self._loop.parallelism.reshard()
+                was_open, touched = self._between_steps.opening, self._verifier.touched()
+                if was_open or touched:
+                    self._probes.find_layers()
+                    self.policy.after_user_code()
+                self._verify(touched)
+                if not self._loop.collectives.is_alone:
+                    self.policy.review()
+                if user_code_follows or was_open:
+                    self._hand_over(Opening.VERIFIED)
+        return self.health.is_good
+
+    def _verify(self, touched: list[str] | None = None) -> None:
+        """Checks all of the state. With other ranks, what this finds waits for their next meeting."""
+        self._read_late_edits()
+        if self._between_steps.opening or touched:
+            before, changes = self._verifier.accepted, self._between_steps.close(touched or [])
+            self.policy.note_changes(changes)
+            if changes.edits:
+                self._between_steps.keep(changes.edits, before)
+        else:
+            self.consensus.damage += self._verifier.start_check().result()
+        if self._loop.collectives.is_alone:
+            self.policy.review()
+
+    def _read_late_edits(self) -> None:
+        edits, damage = self._between_steps.read_late()
+        self.consensus.damage += damage
+        if edits:
+            self.consensus.damage += self._verifier.start_check().result()
+            self.policy.note_late_edits(edits)
+            self._between_steps.keep(edits, self._verifier.accepted)
+
+    def close(self) -> None:
+        self._probes.close()
+        self._verifier.close()
+        self.policy.close()
+
+    @contextmanager
+    def _working(self, phase: str) -> Iterator[None]:
+        started, self._is_busy = time.perf_counter(), True
+        try:
+            # A range costs two operator calls even when nobody profiles.
+            with torch.profiler.record_function(phase) if torch.autograd._profiler_enabled() else nullcontext():
+                yield
+        except StepDown as order:
+            self.policy.close()
+            self.policy, self._between_steps.opening = order.successor, None
+            self._verifier.accept()
+            self.health.overrule()
+        except BaseException:
+            self._has_halted = True
+            raise
+        finally:
+            self._is_busy = False
+            self._sink.count("seconds", time.perf_counter() - started)

@@ -1,0 +1,256 @@
+"""Checksums of the live state, and the question of who changed it."""
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_llmft.measure.index import TensorIndex, TrainingState
+from lightning_llmft.measure.pending import Pending, ready
+from lightning_llmft.measure.rotation import Rotation, Selection
+from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksum
+from lightning_llmft.measure.stats import Series, Sizes
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
+from lightning_llmft.pytorch.modules import matching
+from lightning_llmft.pytorch.shards import are_plain
+from lightning_llmft.pytorch.writes import listen, versions_of
+
+PARAMETER_GROUPS = "the optimizer's parameter groups"
+_NO_SUMS = Series((), np.zeros(0, np.int64))
+_CHECK, _PEAKS, _CHECK_WITH_PEAKS = Scan(checksums=True), Scan(peaks=True), Scan(checksums=True, peaks=True)
+# After an edit, the recipe is watched closely for this many steps, as it is in its first.
+_FIRST_STEPS, _STEPS_AFTER_EDIT = 2, 100
+
+
+@dataclass(frozen=True)
+class StateChecksums:
+    """The state as some update or edit left it."""
+
+    sums: Pending[Series]
+    sizes: Pending[Sizes]
+
+
+class StateVerifier:
+    """Holds the checksums that the live state should have, and compares it with them.
+
+    A scan that is not ``complete`` leaves out frozen tensors, which keep the checksums of their last turn.
+
+    Attributes:
+        accepted: The state after the last update or edit.
+        self_updating: Tensors that the recipe itself changes during a step.
+        is_complete: Whether the last scan left nothing out.
+        found_late: Tensors whose damage waited for their turn, so that steps have run on it.
+    """
+
+    accepted: StateChecksums
+
+    def __init__(self, state: TrainingState, self_updating: Sequence[str], *, with_checksums: bool) -> None:
+        self.state = state
+        self._with_checksums = with_checksums
+        names = list(state.model_slots())
+        self.self_updating = {name for pattern in self_updating for name in matching(names, pattern, "`self_updating`")}
+        self.is_complete = True
+        self.found_late: set[str] = set()
+        self._steps, self._wary_until = 0, float(_FIRST_STEPS)
+        self._expected = ready(_NO_SUMS)
+        self._index = state.index()
+        self._versions: list[int] = []
+        self._groups = self._index.group_layout
+        self._rotation = Rotation(self._index, ())
+        self._is_planned = False
+        # Frozen tensors that take no turns: those whose checksums have changed, and for a while those that Python
+        # code has had its hands on, each with that step.
+        self._restless: set[str] = set()
+        self._accessed: dict[str, int] = {}
+        self._reached: set[int] | None = None
+        self._listening: ExitStack | None = None
+
+    # The checksums.
+
+    @property
+    def unread(self) -> Collection[str]:
+        """The tensors that the last scan may have left out."""
+        return () if self.is_complete else self._rotation.resting
+
+    @property
+    def sums(self) -> Series:
+        return self._expected.result()
+
+    def accept(self, *, complete: bool = True) -> StateChecksums:
+        """Takes the live state for the right one."""
+        self._plan(self.state.index(), complete := complete or self.is_wary)
+        rotation, before = self._rotation, self._expected
+        selection = rotation.everything if complete and self._with_checksums else rotation.awake
+        rows = self._scan(_CHECK_WITH_PEAKS if self._with_checksums else _PEAKS, selection)
+        places, updated = selection.places, self._index.updated
+
+        def sizes(found: Rows) -> Sizes:
+            return {name: Series(names, found.peaks[places.searchsorted(at)]) for name, (names, at) in updated.items()}
+
+        def wake_changed(sums: Series) -> Series:
+            self._wake(differing(before.result(), sums) if before.result().names else [])
+            return sums
+
+        if complete and rotation.resting:
+            self._expected = self._expected.then(wake_changed)
+        self.accepted, self._groups = StateChecksums(self._expected, rows.then(sizes)), self._index.group_layout
+        return self.accepted
+
+    def accept_as_checked(self) -> None:
+        """Takes the state as the last check found it, so that what has changed since still counts as an edit."""
+        self.accepted = StateChecksums(self._expected, self.accepted.sizes)
+
+    def start_check(self, *, complete: bool = True) -> Pending[list[str]]:
+        """The result names what a step changed. Each change is reported once."""
+        changed = self.start_comparison(complete or self.is_wary, takes_turn=True)
+        return changed.then(lambda names: [name for name in names if name not in self.self_updating])
+
+    def start_comparison(self, complete: bool, *, takes_turn: bool = False) -> Pending[list[str]]:
+        """The result names all that has changed since the last scan, whoever did it."""
+        before, unread = self._expected, self._rotation.resting if not (complete and self.is_complete) else ()
+        self._plan(self.state.index(), complete)
+        if not self._with_checksums:
+            self.note_versions()
+            return ready([])
+        rotation = self._rotation
+        partial = rotation.turn(self._steps) if takes_turn else rotation.awake
+        self._scan(_CHECK, rotation.everything if complete else partial)
+
+        def compare(after: Series) -> list[str]:
+            if changed := differing(before.result(), after):
+                self.found_late.update(name for name in changed if name in unread)
+                self._wake(changed)
+            return changed
+
+        return self._expected.then(compare)
+
+    def _scan(self, scan: Scan, selection: Selection) -> Pending[Rows]:
+        rows = scan(selection.tensors, None, selection.homes)
+        before, names, places = self._expected, self._index.names, selection.places
+        self.is_complete = len(places) == len(names)
+
+        def merge(found: Rows) -> Series:
+            if len(places) == len(names):
+                return Series(names, found.checksums)
+            values = before.result().aligned(names)
+            values[places] = found.checksums
+            return Series(names, values)
+
+        if self._with_checksums:
+            self._expected = rows.then(merge)
+        self._versions = versions_of(self._index.tensors)
+        return rows
+
+    # Frozen tensors.
+
+    def _plan(self, index: TensorIndex, complete: bool) -> None:
+        rotation, self._index = self._rotation, index
+        self._wake(rotation.written(), for_good=False)
+        if complete and self._accessed and self._steps - min(self._accessed.values()) > _STEPS_AFTER_EDIT:
+            self._accessed, self._is_planned = {}, False
+        if self._is_planned and index is rotation.index:
+            return
+        candidates = index.frozen - self._restless - self._accessed.keys() - self.self_updating
+        if not complete:  # only a tensor whose checksum is known can rest
+            candidates = {name for name in candidates if rotation.resting.get(name) is index.slots[name].tensor}
+        self._rotation, self._is_planned = Rotation(index, candidates), True
+        if self._rotation.resting:
+            self._listen()
+
+    def _wake(self, names: Sequence[str], *, for_good: bool = True) -> None:
+        if woken := [name for name in names if name in self._rotation.resting]:
+            self._restless.update(woken if for_good else ())
+            self._accessed |= dict.fromkeys(woken, self._steps)
+            self._is_planned = False
+
+    # Who wrote.
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether user code may write unseen, so that every scan is complete, and each run of it is between two."""
+        return self._steps < self._wary_until
+
+    def end_step(self, *, wrapper_holds_views: bool) -> None:
+        self._steps += 1
+        self.found_late.clear()
+        # A tensor that shares its memory with another of the user's can be written through that.
+        if self._steps == _FIRST_STEPS and not wrapper_holds_views and self._index.has_aliases():
+            self._wary_until = math.inf
+
+    def note_edit(self, *, was_seen: bool) -> None:
+        self._wary_until = max(self._wary_until, self._steps + _STEPS_AFTER_EDIT if was_seen else math.inf)
+
+    def note_versions(self) -> None:
+        """Writes up to now are no longer taken for edits. The next checksums still see them."""
+        self._index = self.state.index()
+        self._versions = versions_of(self._index.tensors)
+
+    def trace_access(self) -> None:
+        """Until ``touched`` is called, it also counts a tensor whose ``.data`` or ``.numpy`` any code asks for."""
+        self._listen()
+        self._reached = set()
+
+    def _listen(self) -> None:
+        if self._listening is None:
+            self._listening = ExitStack()
+            self._index.forget_storages()
+            self._listening.callback(listen(self._on_access))
+
+    def _on_access(self, storage: int, is_moved: bool) -> None:
+        if is_moved:
+            self._index.forget_storages()
+        elif self._rotation.resting:
+            self._wake(self._index.storages.get(storage, ()), for_good=False)
+        if self._reached is not None:
+            self._reached.add(storage)
+
+    def touched(self) -> list[str]:
+        """What Python code may have written to since the last scan or ``note_versions``."""
+        old, new, reached, self._reached = self._index, self.state.index(), self._reached, None
+        names = [name for key in reached or () for name in old.storages.get(key, ())]
+        if (versions := versions_of(old.tensors)) != self._versions:
+            names += [old.names[place] for place in np.flatnonzero(np.not_equal(versions, self._versions))]
+            old.forget_storages()  # `set_` and `resize_` count as writes
+        if new is not old:
+            was, now = ({name: id(slot.tensor) for name, slot in one.slots.items()} for one in (old, new))
+            names += [name for name in was | now if was.get(name) != now.get(name)]
+        return names + [PARAMETER_GROUPS] * (new.group_layout is not self._groups and new.group_layout != self._groups)
+
+    def is_flip(self, name: str, before: Checksums) -> bool:
+        """Whether a change while user code ran is one of the few that cannot be an edit."""
+        if name not in before or (slot := self._index.slots.get(name)) is None:
+            return False
+        tensor = self._index.shards[self._index.names.index(name)].detach()
+        is_dense = are_plain([tensor]) and tensor.layout == torch.strided
+        if not (is_dense and tensor.is_floating_point() and tensor.element_size() > 1):
+            return False
+        if _is_top_bit_flip(tensor, before[name]):
+            return True
+        # Nobody writes NaN into a weight on purpose. Minus infinity masks a logit, and buffers may hold anything.
+        was_finite = not any(name in series.non_finite() for series in self.accepted.sizes.result().values())
+        return slot.kind != "buffer" and was_finite and bool((tensor.isnan() | tensor.isposinf()).any())
+
+    def close(self) -> None:
+        if self._listening:
+            self._listening.close()
+
+
+def differing(before: Series, after: Series) -> list[str]:
+    if before.names is after.names or before.names == after.names:
+        return [after.names[place] for place in (before.values != after.values).nonzero()[0]]
+    old, new = before.by_name(), after.by_name()
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _is_top_bit_flip(tensor: Tensor, old_checksum: int) -> bool:
+    """Whether clearing the top exponent bit of the absurd elements gives the old tensor back, bit for bit."""
+    absurd = ~(tensor.abs() < torch.finfo(tensor.dtype).max ** 0.4)
+    if not absurd.any():
+        return False
+    mended = tensor.clone()
+    words(mended)[absurd] &= ~bit_mask(bit_field("exponent", tensor.dtype)[-1], tensor.dtype)
+    return checksum(mended) == old_checksum

@@ -1,0 +1,155 @@
+"""The one place that assembles the engine and recovery around a framework's loop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from lightning_llmft.abft.training import TrainingChecks
+from lightning_llmft.detection.rise import RiseWatch
+from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.between_steps import BetweenSteps
+from lightning_llmft.engine.consensus import Consensus
+from lightning_llmft.engine.events import Start
+from lightning_llmft.engine.health import Health
+from lightning_llmft.engine.monitor import Monitor
+from lightning_llmft.engine.policy import AlarmPolicy, ReportOnly
+from lightning_llmft.engine.replicas import Replicas
+from lightning_llmft.engine.step import Engine
+from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.integrations.host import Host
+from lightning_llmft.integrations.parts import DualRecoveryPart, Parts
+from lightning_llmft.integrations.reporter import FeatureReporter, Reporter
+from lightning_llmft.integrations.support import refusal
+from lightning_llmft.measure.probes import Probes
+from lightning_llmft.recovery.checkpoints import SavedCheckpoints
+from lightning_llmft.recovery.cross_rank import CrossRankCheck
+from lightning_llmft.recovery.executor import Executor
+from lightning_llmft.recovery.incidents import Incidents
+from lightning_llmft.recovery.policy import RecoveryOptions, RecoveryPolicy
+from lightning_llmft.recovery.ports import RepeatableLoop
+from lightning_llmft.recovery.python_state.attributes import AttributeWatch
+from lightning_llmft.recovery.python_state.state import PythonState, Sources
+from lightning_llmft.recovery.replay import Replay
+from lightning_llmft.recovery.rollback import Rollback
+from lightning_llmft.recovery.schedule import SnapshotSchedule
+from lightning_llmft.recovery.snapshots import Snapshots
+from lightning_llmft.recovery.step_log import StepLog
+from lightning_llmft.recovery.stores import open_store
+from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, Strikes
+from lightning_llmft.recovery.tolerance import ReplayTolerance
+from lightning_llmft.text import byte_size, counted
+
+
+class Adapter(RepeatableLoop, Host, Protocol):
+    """A framework's loop, with all that a session needs of it."""
+
+    sources: Sources
+    checkpoints: SavedCheckpoints
+
+    def recovery_problems(self) -> list[str]: ...
+
+    def attach(self, engine: Engine, exits: ExitStack) -> None: ...
+
+
+class Session:
+    """Protects ``loop`` until ``exits`` is closed. ``make_policy`` lets a campaign answer the alarms itself."""
+
+    def __init__(
+        self,
+        loop: Adapter,
+        parts: Parts,
+        exits: ExitStack,
+        make_policy: Callable[["Session"], AlarmPolicy] | None = None,
+    ) -> None:
+        extractor, detector, recovery, checker = parts
+        if (problems := loop.recovery_problems()) and recovery:
+            raise refusal(problems)
+        loop.parallelism.reshard()
+        state, rank = loop.state, loop.collectives.rank
+        sink = Reporter(loop, extractor, detector, recovery) if detector else FeatureReporter(loop, extractor)
+        verifier = StateVerifier(state, detector.self_updating if detector else (), with_checksums=bool(detector))
+        products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
+        probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
+        watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)
+        monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer)
+        consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
+        self._loop, self._probes = loop, probes
+        # What every ``AlarmPolicy`` is made of.
+        self.basis = loop, sink, verifier, health, monitor, consensus, attribution
+        self._recovery_notice = f"Recovery is off: {_obstacle(problems)}.", 0
+        if recovery:
+            policy: AlarmPolicy = self._recovery(recovery, exits)
+        else:
+            policy = (
+                make_policy(self) if make_policy else ReportOnly(*self.basis, bool(detector and detector.stop_on_alarm))
+            )
+        between_steps = BetweenSteps(loop, sink, verifier, consensus)
+        engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy)
+        exits.callback(engine.close)
+        sink.event(self._start_event(policy))
+        exits.callback(sink.finish)
+        loop.attach(engine, exits)
+
+    def executor(self, track: Sequence[object]) -> tuple[Executor, StepLog, PythonState, AttributeWatch]:
+        """With the log that it runs steps from, and what that needs."""
+        loop, sink, verifier, health, monitor, _, attribution = self.basis
+        python_state = PythonState(loop.state, loop.sources, track, loop.collectives.device)
+        attributes = AttributeWatch(loop, sink, python_state)
+        record = StepLog(loop, verifier, python_state, attributes), python_state, attributes
+        return Executor(loop, sink, self._probes, verifier, health, monitor, attribution, *record), *record
+
+    def _recovery(self, asked: DualRecoveryPart, exits: ExitStack) -> RecoveryPolicy:
+        loop, sink, verifier, health, monitor, _, attribution = self.basis
+        collectives, tolerance = loop.collectives, ReplayTolerance(loop, sink)
+        executor, log, python_state, attributes = self.executor(asked.track)
+        limit = None if asked.max_host_gb is None else int(asked.max_host_gb * 1e9)
+        store = collectives.together(functools.partial(open_store, asked.snapshot_dir, limit, collectives.neighbours()))
+        exits.callback(store.close)
+        snapshots = Snapshots(loop.state, store, collectives)
+        strikes = Strikes(asked.strike_log or loop.root / STRIKE_LOG_NAME, asked.max_strikes, collectives)
+        size = snapshots.reserve()
+        audits = f", with an audit every {counted(asked.audit_every, 'step')}" if asked.audit_every else ""
+        self._recovery_notice = (
+            f"Replay and rollback are on{audits}. Snapshots, one every {counted(asked.snapshot_every, 'step')}, "
+            f"need {byte_size(size)} of {store.place}{'' if collectives.is_alone else ' on each rank'}.",
+            size,
+        )
+        asked._loop = loop
+        exits.callback(setattr, asked, "_loop", None)
+        repeating = health, monitor, attribution, log, snapshots, executor, tolerance
+        return RecoveryPolicy(
+            *self.basis,
+            RecoveryOptions(asked.audit_every, asked.max_skips, warn_only=asked.on_unrecoverable == "warn"),
+            self._probes,
+            python_state,
+            attributes,
+            log,
+            snapshots,
+            SnapshotSchedule(loop, sink, verifier, log, snapshots, attributes, asked.snapshot_every),
+            tolerance,
+            executor,
+            Replay(loop, *repeating),
+            Rollback(loop, sink, verifier, *repeating, loop.checkpoints),
+            CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
+            Incidents(collectives, verifier, attribution, strikes),
+            lambda: ReportOnly(*self.basis),
+        )
+
+    def _start_event(self, policy: AlarmPolicy) -> Start:
+        loop, outputs, (notice, size) = self._loop, self._probes.outputs, self._recovery_notice
+        weights = loop.state.model.parameters() if loop.parallelism.deepspeed else loop.state.trained().values()
+        gradients, ranks = sum(weight.requires_grad for weight in weights), loop.collectives.size
+        message = (
+            f"probing the loss, {counted(gradients, 'gradient')} and {counted(len(outputs.names), 'layer output')}; "
+            "checksums cover the weights, buffers and optimizer state."
+        )
+        if ranks > 1:
+            message = f"on each of {ranks:,} ranks ({loop.parallelism.name}), {message}"
+        if outputs.unprobed:
+            message += f" {counted(outputs.unprobed, 'compiled or fused layer')} left unprobed, to keep their bits."
+        return Start(gradients, len(outputs.names), policy.recovers, size, ranks, message=f"{message} {notice}")
+
+
+def _obstacle(problems: list[str]) -> str:
+    return f"it cannot work under {problems[0]}" if problems else "add DualRecovery() to repair faults"

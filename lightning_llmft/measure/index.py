@@ -1,0 +1,270 @@
+"""The tensors that make up a training run's state, listed once and again when its structure changes."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_llmft.measure.scan import inner_tensors
+from lightning_llmft.pytorch.modules import plain_name
+from lightning_llmft.pytorch.shards import is_distributed, local
+from lightning_llmft.pytorch.writes import Contents, storage_key
+
+_requires_grad, _gradient, _shard = attrgetter("requires_grad"), attrgetter("grad"), attrgetter("_local_tensor")
+
+
+@dataclass(slots=True)
+class Slot:
+    """A state tensor and the place that holds it. ``owner`` names the parameter that an optimizer keeps it for."""
+
+    kind: Literal["parameter", "buffer", "optimizer"]
+    tensor: Tensor
+    container: Any
+    key: Any
+    owner: str | None = None
+
+    def clear_buffer(self, declared: set[tuple[int, str]]) -> None:
+        """Takes back a buffer that a forward pass created. ``declared`` dates from before that pass."""
+        if (id(self.container), self.key) in declared:
+            self.container[self.key] = None
+        else:
+            del self.container[self.key]
+
+
+class TensorIndex:
+    """Parameters, buffers and optimizer tensors as flat lists, so that no step has to walk the model.
+
+    Attributes:
+        shards: This rank's part of each of ``tensors``.
+        homes: The device of each tensor's parameter, if any optimizer tensor is paged.
+        trained: The parameters that an optimizer holds.
+        updated: Names and places of the floats that an update changes, by the statistic of their peaks.
+        frozen: Names of the parameters that no optimizer changes, and of their scales.
+    """
+
+    def __init__(self, model: nn.Module, slots: dict[str, Slot], optimizers: Sequence[Optimizer], groups: list[Any]):
+        self.slots, self.names = slots, tuple(slots)
+        self.tensors = [slot.tensor for slot in slots.values()]
+        self.shards = list(map(local, self.tensors))
+        self.modules = list(model.modules())
+        tables = [module._parameters for module in self.modules]
+        self.parameters = [weight for table in tables for weight in table.values() if weight is not None]
+        self.homes: list[torch.device] | None = None
+        if any(getattr(tensor, "is_paged", False) for tensor in self.tensors):
+            self.homes = [slots.get(slot.owner or name, slot).tensor.device for name, slot in slots.items()]
+        self.group_layout = [(id(group), list(map(id, group["params"]))) for group in groups]
+        held = {weight for _, weights in self.group_layout for weight in weights}
+        self.trained = {name: slot.tensor for name, slot in slots.items() if id(slot.tensor) in held}
+        learning = {name for name, weight in self.trained.items() if weight.requires_grad}
+        self.frozen = {
+            name
+            for name, slot in slots.items()
+            if name not in learning and (slot.kind == "parameter" or ".quant_state." in name)
+        }
+        # Step counters say nothing.
+        moments = {name for name, slot in slots.items() if slot.kind == "optimizer" and slot.tensor.dim()}
+        self.updated = {"weight_max": self._floats_among(learning), "moment_max": self._floats_among(moments)}
+        self._trained_names, self._weights = tuple(self.trained), list(self.trained.values())
+        self._present: list[bool] = []
+        self._with_gradients: tuple[tuple[str, ...], list[Tensor]] = (), []
+        self._watch(optimizers, groups)
+
+    def _floats_among(self, names: set[str]) -> tuple[tuple[str, ...], np.ndarray]:
+        chosen = [name in names and has_floats(shard) for name, shard in zip(self.names, self.shards, strict=True)]
+        return tuple(compress(self.names, chosen)), np.flatnonzero(chosen)
+
+    def _watch(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> None:
+        self._roots = _roots(optimizers, groups)
+        self._flagged = [*self.parameters, *self._weights]
+        self._flags = list(map(_requires_grad, self._flagged))
+        self._distributed = list(filter(is_distributed, self.tensors))
+        self._local_parts = list(map(_shard, self._distributed))
+        self._contents = contents = Contents()
+        tables = [table for one in self.modules for table in (one._modules, one._parameters, one._buffers)]
+        # TorchScript's tables are no dicts, and a lazy parameter comes to life in place.
+        self._can_watch = all(isinstance(table, dict) for table in tables) and not any(map(is_lazy, self.parameters))
+        for table in tables if self._can_watch else ():
+            contents.add(table, list(table))
+        known = set(map(id, tables))
+        for slot in self.slots.values():
+            if slot.kind != "optimizer" and isinstance(slot.container, dict) and id(slot.container) not in known:
+                contents.add_entries(slot.container, [slot.key])
+        for group in groups:
+            contents.add(group["params"])
+        self._numbers: tuple[list[dict[Any, Any]], list[Any], list[type]] = [], [], []
+        for optimizer in optimizers:
+            contents.add(optimizer.state)
+            for entry in optimizer.state.values():
+                self._watch_entry(entry)
+
+    def _watch_entry(self, entry: Any) -> None:
+        if isinstance(entry, dict):
+            # A plain step counter is another object after every update.
+            numbers = [key for key, value in entry.items() if isinstance(value, int | float)]
+            for key in numbers:
+                for column, value in zip(self._numbers, (entry, key, type(entry[key])), strict=True):
+                    column.append(value)
+            self._contents.add(entry, [key for key in entry if key not in numbers])
+        elif isinstance(entry, list | tuple):
+            self._contents.add(entry)
+        else:
+            return
+        for inner in entry.values() if isinstance(entry, dict) else entry:
+            self._watch_entry(inner)
+
+    def is_current(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> bool:
+        roots, (entries, keys, kinds) = _roots(optimizers, groups), self._numbers
+        return (
+            self._can_watch
+            and len(roots) == len(self._roots)
+            and all(map(is_, roots, self._roots))
+            and self._contents.are_same()
+            and list(map(type, map(dict.get, entries, keys))) == kinds
+            and list(map(_requires_grad, self._flagged)) == self._flags
+            and all(map(is_, map(_shard, self._distributed), self._local_parts))
+        )
+
+    def gradients(self) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
+        """Names, weights and gradients of the trained weights that have one. The same names are the same tuple."""
+        gradients = list(map(_gradient, self._weights))
+        if (present := list(map(is_not, gradients, repeat(None)))) != self._present:
+            self._present = present
+            self._with_gradients = tuple(compress(self._trained_names, present)), list(compress(self._weights, present))
+        return *self._with_gradients, list(compress(gradients, present))
+
+    @functools.cached_property
+    def storages(self) -> dict[int, list[str]]:
+        """The names that share each storage."""
+        found: dict[int, list[str]] = {}
+        for name, shard in zip(self.names, self.shards, strict=True):
+            for key in {storage_key(shard), *map(storage_key, inner_tensors(shard))} - {0}:
+                found.setdefault(key, []).append(name)
+        return found
+
+    def forget_storages(self) -> None:
+        """For when a tensor may have moved to another."""
+        vars(self).pop("storages", None)
+
+    def has_aliases(self) -> bool:
+        """Whether some tensor outside the state holds a part of its memory too, and so can write into it unseen."""
+        parts = {id(part): part for shard in self.shards for part in inner_tensors(shard)}.values()
+        storages = [part.untyped_storage() for part in parts if part.layout == torch.strided]
+        holders = Counter(storage._cdata for storage in storages)
+        # A subclass holds the memory beside its plain view, and a storage's Python object holds it too.
+        holders.update(storage_key(one) for one in self.shards if type(one) not in (Tensor, nn.Parameter))
+        return any(torch._C._storage_Use_Count(one._cdata) > holders[one._cdata] + 1 for one in storages)
+
+
+class TrainingState:
+    """A model and its optimizers. Users add and remove tensors, so every use checks that the index still holds."""
+
+    def __init__(self, model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        self.model = model
+        self._optimizers = optimizers
+        self._index: TensorIndex | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers()
+
+    def index(self) -> TensorIndex:
+        optimizers, groups = self.optimizers, self.parameter_groups()
+        if self._index is None or not self._index.is_current(optimizers, groups):
+            self._index = TensorIndex(self.model, self._list_slots(), optimizers, groups)
+        return self._index
+
+    @property
+    def latest_index(self) -> TensorIndex:
+        """Unchecked, for where no user code has run since ``index``."""
+        return self._index or self.index()
+
+    def slots(self) -> dict[str, Slot]:
+        return self.index().slots
+
+    def _list_slots(self) -> dict[str, Slot]:
+        slots = self.model_slots()
+        names = {id(slot.tensor): name for name, slot in slots.items()}
+        for number, optimizer in enumerate(self.optimizers):
+            suffix = f" of optimizer {number}" if number else ""
+            for owner, entry in optimizer.state.items():
+                parameter = names.get(id(owner), owner if isinstance(owner, str) else f"<{id(owner):x}>")
+                for path, container, key, tensor in _tensors_within(entry, "", optimizer.state, owner):
+                    slots[parameter + path + suffix] = Slot("optimizer", tensor, container, key, parameter)
+        return slots
+
+    def model_slots(self) -> dict[str, Slot]:
+        """Parameters and buffers, listed afresh. A tied tensor appears once, under its first name."""
+        slots: dict[str, Slot] = {}
+        seen: set[int] = set()
+
+        def add(name: str, kind: Any, container: Any, key: Any) -> None:
+            tensor = container[key]
+            if tensor is not None and id(tensor) not in seen and not tensor.is_meta and not is_lazy(tensor):
+                seen.add(id(tensor))
+                slots[name] = Slot(kind, tensor, container, key)
+
+        for path, module in self.model.named_modules():
+            if not (len(module._parameters) or len(module._buffers)):
+                continue
+            prefix = plain_name(f"{path}.") if path else ""
+            for key in module._parameters.keys():  # noqa: SIM118  (TorchScript's table is not iterable)
+                add(prefix + key, "parameter", module._parameters, key)
+                for suffix, table, entry in _scales_of(module._parameters[key]):
+                    add(f"{prefix}{key}.{suffix}", "buffer", table, entry)
+            for key in module._buffers.keys():  # noqa: SIM118
+                add(prefix + key, "buffer", module._buffers, key)
+        for number, group in enumerate(self.parameter_groups()):
+            for index in range(len(group["params"])):
+                add(f"parameter {index} of group {number}", "parameter", group["params"], index)
+        return slots
+
+    def declared_buffers(self) -> set[tuple[int, str]]:
+        """Every place for a buffer, including those that hold ``None``."""
+        tables = (module._buffers for module in self.index().modules)
+        return {(id(table), key) for table in tables for key in table.keys()}  # noqa: SIM118
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def trained(self) -> dict[str, Tensor]:
+        return self.index().trained
+
+    def gradients(self) -> dict[str, Tensor]:
+        names, _, gradients = self.index().gradients()
+        return dict(zip(names, gradients, strict=True))
+
+
+def has_floats(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1 and tensor.numel() > 0
+
+
+def _roots(optimizers: Sequence[Optimizer], groups: list[Any]) -> list[object]:
+    """Loading a state dict replaces these."""
+    return [*optimizers, *(one.state for one in optimizers), *groups, *(group["params"] for group in groups)]
+
+
+def _scales_of(weight: object) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """bitsandbytes keeps the scales of a 4-bit weight beside it, and may quantise those in turn."""
+    holder, path = None if type(weight) is nn.Parameter else getattr(weight, "quant_state", None), "quant_state"
+    while holder is not None:
+        yield from (
+            (f"{path}.{key}", vars(holder), key) for key, one in vars(holder).items() if isinstance(one, Tensor)
+        )
+        holder, path = getattr(holder, "state2", None), f"{path}.state2"
+
+
+def _tensors_within(value: Any, path: str, container: Any, key: Any) -> Iterator[tuple[str, Any, Any, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, container, key, value
+    elif isinstance(value, dict | list | tuple):
+        for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_within(inner, f"{path}[{inner_key}]", value, inner_key)

@@ -1,0 +1,151 @@
+"""A window's losses, gradients and layer outputs, measured on the device and read in one wait."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from lightning_llmft.measure.gradients import OwnGradients, scan_gradients
+from lightning_llmft.measure.index import TrainingState
+from lightning_llmft.measure.outputs import OutputProbes
+from lightning_llmft.measure.pending import Pending
+from lightning_llmft.measure.scan import Rows
+from lightning_llmft.measure.stats import REDUCED, Series, StepStats
+from lightning_llmft.pytorch.parallelism import Parallelism
+from lightning_llmft.pytorch.shards import local
+from lightning_llmft.records import Mismatch
+
+
+class ProductChecks(Protocol):
+    """Checks of the matrix products in a pass."""
+
+    def attach(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def take(self) -> Pending[list[Mismatch]]: ...
+
+    def note(self, mismatches: list[Mismatch]) -> None:
+        """These are no overflows."""
+
+    def allow(self, mismatches: list[Mismatch]) -> None:
+        """These are small, and repeat."""
+
+
+class Probes:
+    """Measures each pass between ``attach`` and ``detach``, and reads all passes since ``clear`` together."""
+
+    def __init__(self, state: TrainingState, parallelism: Parallelism, products: ProductChecks | None = None) -> None:
+        self._state = state
+        self.outputs = OutputProbes(state.model)
+        self.own = OwnGradients(state, parallelism) if parallelism.reduces_gradients else None
+        self.products = products
+        self._helpers = [helper for helper in (self.outputs, self.own, products) if helper]
+        self._is_attached = False
+        self._losses: list[Tensor] = []
+        self._measured: tuple[tuple[str, ...], bytes, tuple[str, ...]] = (), b"", ()
+        self._merging: tuple[list[str], tuple[str, ...], np.ndarray] | None = None
+        self.find_layers()
+
+    def find_layers(self) -> None:
+        self.outputs.find_layers(self._state.latest_index)
+
+    def attach(self) -> None:
+        if not self._is_attached:
+            self._is_attached = True
+            for helper in self._helpers:
+                helper.attach()
+
+    def detach(self) -> None:
+        if self._is_attached:
+            self._is_attached = False
+            for helper in self._helpers:
+                helper.detach()
+
+    def clear(self) -> None:
+        self._losses = []
+        for helper in self._helpers:
+            helper.clear()
+
+    def close(self) -> None:
+        self.detach()
+        self.clear()
+        if self.own:
+            self.own.close()
+
+    def note_loss(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            self._losses.append(local(loss).detach().sum())
+
+    def read(self, loss_scale: Tensor | None) -> StepStats:
+        """The step's one wait for the device."""
+        names, weights, gradients = self._state.latest_index.gradients()
+        numbers = self._losses if loss_scale is None else [*self._losses, loss_scale]
+        checks = self.products.take() if self.products else None
+        rows = scan_gradients([*gradients, *numbers], [*weights, *[None] * len(numbers)]).result()
+        losses = rows.sums[len(names) :].tolist()
+        scale = None if loss_scale is None else losses.pop()
+        names, applied = self._measurable(names, gradients, rows)
+        own = [(own_names, pending.result()) for own_names, pending in self.own.scans] if self.own else []
+        with np.errstate(all="ignore"):
+            own_names, table = self._with_own(names, applied, own) if own else (names, applied)
+            # A norm overflows long before its elements do; the largest element is then close enough.
+            norms, peaks, slopes = table / (scale or 1.0)
+            norms = np.where(np.isinf(norms), peaks, norms)
+            sizes = {
+                "loss": Series(("loss",) if losses else (), np.abs([sum(losses) / len(losses)] if losses else [])),
+                "total_norm": Series(("all parameters",), np.sqrt([norms @ norms])),
+                "grad_norm": Series(own_names, norms),
+                "grad_max": Series(own_names, peaks),
+                "output_max": self.outputs.read(),
+            }
+            if self.own:
+                sizes[REDUCED] = Series(names, applied[1] / (scale or 1.0))
+        arrivals = tuple(dict.fromkeys(name for arrived, found in own for name in compress(arrived, found.measurable)))
+        own_sums = None
+        if self.own and self.own.thorough:
+            own_sums = [pair for arrived, found in own for pair in zip(arrived, found.checksums.tolist(), strict=True)]
+        mismatches = tuple(checks.result()) if checks else ()
+        stats = StepStats(losses, sizes, Series(own_names, slopes), scale, arrivals, own_sums, mismatches)
+        if self.products and not stats.is_overflow:
+            self.products.note(list(mismatches))
+        return stats
+
+    def _measurable(
+        self, names: tuple[str, ...], gradients: list[Tensor], rows: Rows
+    ) -> tuple[tuple[str, ...], np.ndarray]:
+        """Without the shards that are empty on this rank."""
+        kept = rows.measurable[: len(names)].copy()
+        if len(zeros := np.flatnonzero(rows.peaks[: len(names)] == 0)):
+            kept[zeros] &= np.array([local(gradients[at]).numel() > 0 for at in zeros])
+        if self._measured[0] is not names or self._measured[1] != kept.tobytes():
+            self._measured = names, kept.tobytes(), tuple(compress(names, kept))
+        return self._measured[2], _table(rows)[:, np.flatnonzero(kept)]
+
+    def _with_own(
+        self, names: tuple[str, ...], applied: np.ndarray, own: Sequence[tuple[list[str], Rows]]
+    ) -> tuple[tuple[str, ...], np.ndarray]:
+        """One norm, peak and slope for each name, from those of every micro-batch. Sums of slopes keep their laws."""
+        arrived = [name for own_names, rows in own for name in compress(own_names, rows.measurable)]
+        # No hook runs inside some compiled code. Such gradients are measured as the reduce left them.
+        unseen = set(names).difference(arrived)
+        rest = [place for place, name in enumerate(names) if name in unseen] if unseen else []
+        every = [names[place] for place in rest] + arrived
+        if self._merging is None or self._merging[0] != every:
+            unique, columns = np.unique(every, return_inverse=True)
+            self._merging = every, tuple(unique.tolist()), columns
+        _, merged_names, columns = self._merging
+        table = np.concatenate([applied[:, rest], *(_table(rows)[:, rows.measurable] for _, rows in own)], axis=1)
+        merged = np.zeros((3, len(merged_names)))
+        for combine, result, row in zip((np.maximum, np.maximum, np.add), merged, table, strict=True):
+            combine.at(result, columns, row)
+        return merged_names, merged
+
+
+def _table(rows: Rows) -> np.ndarray:
+    """Norms, peaks and slopes."""
+    return np.stack([np.sqrt(rows.squares), rows.peaks, rows.dots])

@@ -1,0 +1,65 @@
+"""Which tensors a scan reads. Frozen ones cannot change, so a large set of them takes turns."""
+
+import itertools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_llmft.measure.index import TensorIndex
+from lightning_llmft.measure.scan import inner_tensors
+from lightning_llmft.pytorch.writes import versions_of
+
+# Every resting tensor is read within this many steps.
+TURNS = 8
+# Reading this much takes a GPU about as long as launching the scan.
+SMALLEST_TURN_BYTES = 32 << 20
+
+
+class Selection(NamedTuple):
+    places: np.ndarray
+    tensors: list[Tensor]
+    homes: list[torch.device] | None
+
+
+class Rotation:
+    """Attributes:
+    resting: Names of the tensors that take turns; none if one turn would hold all ``candidates``.
+    everything, awake: All tensors of the index, and those that do not rest.
+    """
+
+    def __init__(self, index: TensorIndex, candidates: Collection[str]) -> None:
+        self.index = index
+        places = [place for place, name in enumerate(index.names) if name in candidates]
+        sizes = np.array([sum(map(_size, inner_tensors(index.shards[place]))) for place in places])
+        count = min(TURNS, int(sizes.sum()) // SMALLEST_TURN_BYTES)
+        places = places if count > 1 else []
+        self.resting = {index.names[place]: index.tensors[place] for place in places}
+        self._watched = list(self.resting.values())
+        self._versions = versions_of(self._watched)
+        self.everything = self.awake = self._select(np.arange(len(index.names)))
+        turns = [self.everything]
+        if places:
+            self.awake = self._select(np.setdiff1d(self.everything.places, places))
+            turn_of = (sizes.cumsum() - sizes) * count // sizes.sum()
+            turns = [self._select(np.union1d(self.awake.places, np.array(places)[turn_of == n])) for n in range(count)]
+        self._turns = turns
+
+    def _select(self, places: np.ndarray) -> Selection:
+        shards, homes = self.index.shards, self.index.homes
+        return Selection(places, [shards[place] for place in places], homes and [homes[place] for place in places])
+
+    def turn(self, number: int) -> Selection:
+        return self._turns[number % len(self._turns)]
+
+    def written(self) -> list[str]:
+        """The resting tensors that PyTorch has written to."""
+        if (now := versions_of(self._watched)) == self._versions:
+            return []
+        return list(itertools.compress(self.resting, np.not_equal(now, self._versions)))
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.layout == torch.strided else 0

@@ -1,0 +1,23 @@
+"""What recovery needs from a framework, beyond what the engine does."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from lightning_llmft.engine.ports import Loop
+
+# Gets a micro-batch's loss, and whether an update comes next. Returns whether that update may go ahead.
+AfterBackward = Callable[[Tensor | None, bool], bool]
+
+
+class RepeatableLoop(Loop, Protocol):
+    def reexecuting(self) -> AbstractContextManager[None]:
+        """Mutes observers, and makes training possible from wherever the loop stands."""
+
+    def run(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
+        """Runs a recorded micro-batch, with its update if it has one. ``batch`` is a copy; ``context`` is not."""
+
+    def variables(self, context: Any) -> list[Any]:
+        """What a recorded micro-batch reads from the loop, beside its batch."""

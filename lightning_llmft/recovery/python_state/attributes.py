@@ -1,0 +1,114 @@
+"""Finding the attributes that user code changes, so that steps which run again see them as they were."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_llmft.engine.events import Rewinds
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.measure.index import TensorIndex
+from lightning_llmft.recovery.python_state.state import EVERYTHING, SMALL_TENSORS, Cell, Cells, PythonState
+from lightning_llmft.text import listed
+
+
+class AttributeWatch:
+    """Looking at every attribute is too slow for every step. So the first step is watched closely, and later
+    changes are found against the newest snapshot, before anything runs again.
+
+    Attributes:
+        closely: Whether each micro-batch is still being watched.
+        late: Attributes first seen to change since the newest snapshot, with the values that they had there.
+        not_rewound: Names of what changed since then and cannot be put back.
+    """
+
+    def __init__(self, loop: Loop, sink: Sink, python_state: PythonState) -> None:
+        self._loop, self._sink, self._python_state = loop, sink, python_state
+        self.closely = True
+        self.late: Cells = {}
+        self.not_rewound: list[str] = []
+        self._before_step: Cells | None = None
+        self._last_scan: tuple[Cells, Callable[[], bool]] | None = None
+        self._is_between_steps = False
+        self._hook_tables: tuple[TensorIndex | None, list[Any]] = None, []
+        self._at_snapshot: Cells | None = None
+        self._hooks = 0
+
+    @property
+    def hooks_changed(self) -> bool:
+        """Since the newest snapshot. Hooks are not rewound."""
+        return self._hook_count() != self._hooks
+
+    def begin_micro_batch(self) -> None:
+        if self.closely:
+            self._before_step = self._python_state.scan(EVERYTHING)
+
+    def end_micro_batch(self) -> None:
+        self.learn()
+        self._before_step = None
+
+    def learn(self) -> None:
+        """Follows what a closely watched micro-batch has changed so far."""
+        if self._before_step is not None:
+            self._follow(self._python_state.changed_between(self._before_step, self._python_state.scan(EVERYTHING)))
+
+    def learn_late(self) -> bool:
+        """Follows what has changed since the newest snapshot. Returns whether there is something new."""
+        self.learn()
+        if self._at_snapshot is None:
+            return False
+        changed = self._python_state.changed_between(self._at_snapshot, self._python_state.scan(SMALL_TENSORS))
+        found = self._follow(changed)
+        self.late |= found
+        partial = [cell for cell, old in self.late.items() if old and not old.is_whole and cell.holds(old)]
+        self.not_rewound = [str(cell) for cell in (*changed, *partial) if cell not in found or cell in partial]
+        if lost := [str(cell) for cell in partial if cell in found]:
+            message = (
+                f"step {self._loop.step}: no copy was kept of the large tensors in {listed(lost)}, so a step that "
+                "runs again before the next snapshot may change them twice. Pass them to DualRecovery(track=[...])."
+            )
+            self._sink.event(Rewinds(lost, message=message))
+        return bool(found)
+
+    def note_snapshot(self) -> bool:
+        """Returns whether anything changed unnoticed, so that older steps should not run again."""
+        now = self._python_state.scan(SMALL_TENSORS)
+        changed = {} if self._at_snapshot is None else self._python_state.changed_between(self._at_snapshot, now)
+        self._follow(changed)
+        self._at_snapshot, self._hooks = now, self._hook_count()
+        self.late, self.not_rewound = {}, []
+        return bool(changed)
+
+    def before_user_code(self) -> None:
+        if self._last_scan is None or not self._last_scan[1]():
+            self._last_scan = self._python_state.watched_scan()
+        self._is_between_steps = True
+
+    def after_user_code(self) -> bool:
+        """Returns whether it changed something that was not followed yet."""
+        changed: Cells = {}
+        if self._is_between_steps and self._last_scan and not self._last_scan[1]():
+            before, self._last_scan = self._last_scan[0], self._python_state.watched_scan()
+            changed = self._python_state.changed_between(before, self._last_scan[0])
+            self._python_state.follow(
+                {cell: old for cell, old in changed.items() if cell.table.rewind_flags or not cell.is_flag}
+            )
+        self._is_between_steps = False
+        return bool(changed) or self.hooks_changed
+
+    def _follow(self, changed: Cells) -> Cells:
+        found = {cell: old for cell, old in changed.items() if not cell.is_flag or self._may_rewind_flag(cell)}
+        if found:
+            self._python_state.follow(found)
+            names = list(map(str, found))
+            self._sink.event(Rewinds(names, message=f"steps change {listed(names)}; replays rewind that too."))
+        return found
+
+    def _may_rewind_flag(self, cell: Cell) -> bool:
+        # A flag that guards the installation of hooks must stay set, or each replay would install them again.
+        return cell.table.rewind_flags and not self.hooks_changed
+
+    def _hook_count(self) -> int:
+        if (index := self._loop.state.latest_index) is not self._hook_tables[0]:
+            tables = [table for one in index.modules for table in (one._forward_hooks, one._forward_pre_hooks)]
+            self._hook_tables = index, tables
+        hooks = (hook for table in filter(None, self._hook_tables[1]) for hook in table.values())
+        return sum(not getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks)

@@ -1,0 +1,211 @@
+"""Python values saved so that they can be put back in place, with their identity."""
+
+import dataclasses
+import operator
+from collections import deque
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset, Sampler
+
+from lightning_llmft.pytorch.bits import raw_bytes
+from lightning_llmft.pytorch.registers import GENERATORS
+from lightning_llmft.pytorch.writes import Contents, untraced
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_DEPTH = 4
+# Longer containers are saved by their members' identity. They are logs and vocabularies, not knobs.
+_LONGEST_SEQUENCE, _LARGEST_MAPPING = 64, 2048
+
+
+class Scope(NamedTuple):
+    """Attributes:
+    copy_up_to: Bytes. Of a larger tensor, a change can be noticed but not undone.
+    is_kept_elsewhere: Whether a module or parameter is in the snapshots already, or was registered.
+    """
+
+    copy_up_to: float
+    is_kept_elsewhere: Callable[[object], bool]
+
+
+class Saved:
+    """A value whose contents are not followed."""
+
+    size = 0
+    is_whole = True
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def restore(self) -> Any:
+        return self.value
+
+    def watch(self, contents: Contents) -> list["Saved"]:
+        """Adds the containers within the value. Returns the parts that can change without a trace there."""
+        return []
+
+    def is_current(self) -> bool:
+        return True
+
+    def is_like(self, other: "Saved") -> bool:
+        mine, theirs = self.value, other.value
+        return mine is theirs or (type(mine) is type(theirs) and isinstance(mine, _PLAIN) and mine == theirs)
+
+
+class _SavedTensor(Saved):
+    def __init__(self, value: Tensor, scope: Scope) -> None:
+        super().__init__(value)
+        self._version = value._version
+        self.size = value.nbytes
+        self.is_whole = self.size <= scope.copy_up_to
+        self._data = value.detach().to("cpu", copy=True, non_blocking=value.is_cuda) if self.is_whole else None
+
+    def restore(self) -> Any:
+        if self._data is not None and self._data.shape == self.value.shape:
+            untraced(self.value).copy_(self._data)
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [self]
+
+    def is_current(self) -> bool:
+        return self._version == self.value._version
+
+    def is_like(self, other: Saved) -> bool:
+        if not isinstance(other, _SavedTensor) or self.value is not other.value:
+            return False
+        if self._data is None or other._data is None:
+            return self._version == other._version  # blind to writes through `.data`, but a GPU need not wait
+        if self.value.is_cuda:
+            torch.cuda.synchronize(self.value.device)
+        return torch.equal(raw_bytes(self._data), raw_bytes(other._data))
+
+
+class _SavedArray(Saved):
+    def __init__(self, value: np.ndarray) -> None:
+        super().__init__(value)
+        self._data = value.copy()
+        self.size = value.nbytes
+
+    def restore(self) -> Any:
+        self.value[...] = self._data
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [self]
+
+    def is_current(self) -> bool:
+        return self._data.tobytes() == self.value.tobytes()
+
+    def is_like(self, other: Saved) -> bool:
+        same_array = isinstance(other, _SavedArray) and self.value is other.value
+        return same_array and self._data.tobytes() == other._data.tobytes()  # type: ignore[attr-defined]
+
+
+class _SavedContainer(Saved):
+    """A list, deque, set or dict, or an object through its ``__dict__``."""
+
+    def __init__(self, value: Any, container: Any, save_member: Callable[[Any], Saved] | None) -> None:
+        super().__init__(value)
+        self._container = container
+        self._keys = list(container) if isinstance(container, dict) else None
+        self._members = list(container.values() if isinstance(container, dict) else container)
+        self._saved = [save_member(member) for member in self._members] if save_member else None
+        self.size = 8 * len(self._members) + sum(saved.size for saved in self._saved or ())
+        self.is_whole = all(saved.is_whole for saved in self._saved or ())
+
+    def restore(self) -> Any:
+        for saved in self._saved or ():
+            saved.restore()
+        self._container.clear()
+        if self._keys is not None:
+            for key, member in zip(self._keys, self._members, strict=True):
+                self._container[key] = member
+        elif isinstance(self._container, set):
+            self._container.update(self._members)
+        else:
+            self._container.extend(self._members)
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        if not contents.has(self._container):  # every layer may refer to one config
+            contents.add(self._container)
+            return [part for saved in self._saved or () for part in saved.watch(contents)]
+        return []
+
+    def is_like(self, other: Saved) -> bool:
+        if not isinstance(other, _SavedContainer) or self.value is not other.value:
+            return False
+        if self._keys != other._keys or len(self._members) != len(other._members):
+            return False
+        if self._saved is None or other._saved is None:
+            return all(map(operator.is_, self._members, other._members))
+        return all(mine.is_like(theirs) for mine, theirs in zip(self._saved, other._saved, strict=True))
+
+
+def save_plain(value: Any, _: Scope) -> Saved:
+    """Numbers and text by value, and everything else by identity."""
+    return Saved(value)
+
+
+def save_attributes(value: object, _: Scope) -> Saved:
+    """An object's own attributes, by identity."""
+    return _SavedContainer(value, vars(value), None)
+
+
+def save(value: Any, scope: Scope, package: str, depth: int = _DEPTH) -> Saved:
+    """Follows containers, modules, and objects whose class comes from ``package``, a few levels down.
+
+    Other libraries' objects (loggers, tokenizers, connections) are not ours to rewind.
+    """
+    if isinstance(value, _PLAIN) or depth == 0:
+        return Saved(value)
+    if isinstance(value, nn.Module | nn.Parameter) and scope.is_kept_elsewhere(value):
+        return Saved(value)
+    if isinstance(value, Tensor):
+        own = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_inference()
+        writable = own and value.grad_fn is None and not value.is_meta and 0 not in value.stride()
+        return _SavedTensor(value, scope) if writable and not value.is_quantized else Saved(value)
+    if isinstance(value, np.ndarray):
+        return _SavedArray(value) if value.flags.writeable and value.size <= 1 << 16 else Saved(value)
+    if isinstance(value, nn.Module):
+        return _save_module(value, scope)
+
+    def save_member(member: Any) -> Saved:
+        return save(member, scope, package, depth - 1)
+
+    if isinstance(value, list | deque | set):
+        return _SavedContainer(value, value, save_member if len(value) <= _LONGEST_SEQUENCE else None)
+    if isinstance(value, dict):
+        return _SavedContainer(value, value, save_member if len(value) <= _LARGEST_MAPPING else None)
+    return _SavedContainer(value, vars(value), save_member) if _is_followed(value, package) else Saved(value)
+
+
+def _save_module(module: nn.Module, scope: Scope) -> Saved:
+    """A module outside the model, such as an average of it or a metric."""
+    parts = [part for part in module.modules() if not scope.is_kept_elsewhere(part)]
+    # Each part is saved once, here, even if an attribute refers to it.
+    inner = Scope(scope.copy_up_to, lambda held: isinstance(held, nn.Module) or scope.is_kept_elsewhere(held))
+
+    def save_part(part: nn.Module) -> Saved:
+        return _SavedContainer(part, vars(part), lambda member: save(member, inner, "", depth=2))
+
+    return _SavedContainer(module, parts, save_part)
+
+
+def package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _is_followed(value: Any, package: str) -> bool:
+    # Steps run again on retained batches, so what loads data must stay where it is.
+    if isinstance(value, (type, Optimizer, Dataset, Sampler, *GENERATORS)) or not hasattr(value, "__dict__"):
+        return False
+    own = package_of(value) == package and package not in ("torch", "lightning", "builtins")
+    return own or isinstance(value, SimpleNamespace | LRScheduler) or dataclasses.is_dataclass(value)

@@ -1,0 +1,92 @@
+"""When snapshots are taken, and how the ranks come to hold the same ones."""
+
+from dataclasses import dataclass
+
+from lightning_llmft.engine.consensus import Findings
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.io.phases import phase
+from lightning_llmft.recovery.python_state.attributes import AttributeWatch
+from lightning_llmft.recovery.snapshots import Snapshots
+from lightning_llmft.recovery.step_log import StepLog
+
+# Retained batches may take this much, or as much as a snapshot, before the next snapshot is taken early.
+_RETAINED_BYTES = 256_000_000
+
+
+@dataclass(eq=False)
+class SnapshotSchedule:
+    """Ranks run steps again together, so they need the same snapshots. Each takes one when it sees fit, and at
+    their next meeting it is confirmed if all did. If not, it is dropped, and all take one at the next step.
+
+    Attributes:
+        examined_before: Steps before this one were run again and found good.
+        cut_off: Whether earlier steps can no longer be run into the present, so that a snapshot starts afresh.
+        is_unconfirmed: Whether the newest snapshot waits for that meeting.
+        cuts_off: Whether that snapshot starts afresh.
+    """
+
+    _loop: Loop
+    _sink: Sink
+    _verifier: StateVerifier
+    _log: StepLog
+    _snapshots: Snapshots
+    _attributes: AttributeWatch
+    _every: int
+
+    def __post_init__(self) -> None:
+        self.examined_before = 0
+        self._retained = 0
+        self.cut_off = self.is_unconfirmed = self.cuts_off = self._is_asked_for = False
+
+    def is_due(self) -> bool:
+        if self._log.current is not None:
+            return False
+        if self.cut_off or self._is_asked_for or not self._snapshots.kept:
+            return True
+        newest = self._snapshots.kept[-1].step
+        too_much = self._retained > max(_RETAINED_BYTES, self._snapshots.size)
+        return too_much or self._loop.step - newest >= self._every or newest < self.examined_before - 1
+
+    def take(self) -> None:
+        # A copy that overlaps the pass may catch a fault in it, which matters only if no older one stays.
+        overlap = bool(self._snapshots.kept) and not self.cut_off
+        with phase("snapshot"):
+            sums, own = self._verifier.sums.by_name(), self._verifier.self_updating
+            self._snapshots.take(self._loop.step, sums, own if overlap else None)
+        self.cuts_off = self._attributes.note_snapshot() or self.cut_off
+        self.is_unconfirmed, self.cut_off, self._is_asked_for = True, False, False
+        self._sink.count("snapshots")
+        if self._loop.collectives.is_alone:
+            self._log.edits = []
+            self._confirm(self.cuts_off)
+
+    def settle(self, findings: Findings) -> None:
+        kept = self._snapshots.kept
+        if not findings.snapshots:
+            return None
+        doubtful = (findings.diverged or findings.late) and len(kept) > 1
+        if findings.snapshots == self._loop.collectives.size and not doubtful:
+            return self._confirm(findings.cut_off)
+        if self.is_unconfirmed:
+            self._snapshots.drop(kept[-1])
+        # Those that took one have given up their oldest for it.
+        if len(kept) > 1:
+            self._snapshots.drop(kept[0])
+        self.cut_off |= self.cuts_off
+        self.is_unconfirmed, self.cuts_off, self._is_asked_for = False, False, True
+        return None
+
+    def _confirm(self, cut_off: bool) -> None:
+        log, snapshots = self._log, self._snapshots
+        if cut_off and len(snapshots.kept) > 1:
+            snapshots.drop(snapshots.kept[0])
+        log.past = log.since(snapshots.kept[0].step)
+        if log.current:
+            log.current.micro_batches[0].edits = []
+        self._retained, self.is_unconfirmed, self.cuts_off = 0, False, False
+
+    def end_step(self) -> None:
+        step = self._log.past[-1]
+        self._retained += step.size
+        self.cut_off |= step.has_edits or bool(self._attributes.late) or self._attributes.hooks_changed

@@ -1,0 +1,168 @@
+"""Everything needed to run the steps since the oldest snapshot again, recorded as the run goes forward."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightning_llmft.engine.ports import Loop
+from lightning_llmft.engine.verifier import PARAMETER_GROUPS, StateChecksums, StateVerifier
+from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.copies import TensorCopies
+from lightning_llmft.measure.gradients import GradientWatch
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.recovery.batches import RetainedBatch
+from lightning_llmft.recovery.python_state.attributes import AttributeWatch
+from lightning_llmft.recovery.python_state.state import NOTHING, Captured, Cell, Cells, PythonState
+from lightning_llmft.text import listed
+
+
+@dataclass
+class MicroBatch:
+    """Attributes:
+    context: What else the loop needs to run it. It is not copied, nor sent to other ranks.
+    python_state: Just before it ran.
+    set_between: The cells that changed between the previous micro-batch and this one. Only these are taken from
+        ``python_state`` when both run again; the rest follow from the re-execution, and so are healed by it.
+    edits: Tensors that user code changed just before it, which no snapshot holds.
+    """
+
+    batch: RetainedBatch
+    context: Any
+    label: str
+    python_state: Captured
+    set_between: list[Cell]
+    edits: list[TensorCopies]
+
+
+@dataclass
+class Step:
+    """Attributes:
+    own_values: The self-updating tensors at the start of the window; dropped once the step is over.
+    stats: Of the gradients that were accepted.
+    checksums: Of the state after the update.
+    """
+
+    number: int
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    own_values: TensorCopies | None = None
+    stats: StepStats | None = None
+    checksums: StateChecksums | None = None
+    skipped: bool = False
+
+    @property
+    def has_edits(self) -> bool:
+        return any(micro_batch.edits for micro_batch in self.micro_batches)
+
+    @property
+    def has_edits_within(self) -> bool:
+        return any(micro_batch.edits for micro_batch in self.micro_batches[1:])
+
+    @property
+    def size(self) -> int:
+        return sum(micro_batch.batch.size + micro_batch.python_state.size for micro_batch in self.micro_batches)
+
+
+@dataclass(eq=False)
+class StepLog:
+    """Attributes:
+    current: The step whose window is open.
+    running: Whether the loop is inside one of its micro-batches, as opposed to between two.
+    cells_after_pass: The Python state's cells as the last micro-batch left them.
+    edits: Tensors edited since then, which no snapshot holds yet.
+    """
+
+    _loop: Loop
+    _verifier: StateVerifier
+    _python_state: PythonState
+    _attributes: AttributeWatch
+
+    def __post_init__(self) -> None:
+        self.past: list[Step] = []
+        self.current: Step | None = None
+        self.running = False
+        self.cells_after_pass: Cells = {}
+        self.edits: list[TensorCopies] = []
+        self._gradients: GradientWatch | None = None
+        self._gradients_changed = False
+
+    def since(self, number: int) -> list[Step]:
+        return [step for step in self.past if step.number >= number]
+
+    def begin_micro_batch(self, batch: Any, context: Any, label: str, adds_to_gradients: bool) -> None:
+        changed, self._gradients_changed = self._gradients_changed, False
+        if adds_to_gradients and changed:
+            raise UnsupportedSetup(
+                f"Something changed the gradients between two micro-batches of step {self._loop.step}, where "
+                "DualRecovery cannot repeat it. Move that code to `on_after_backward` or `on_before_optimizer_step`, "
+                "or under Guard to `before_update`."
+            )
+        if self.current is None:
+            own_values = TensorCopies(self._loop.state, self._verifier.self_updating, on_host=False)
+            self.current = Step(self._loop.step, own_values=own_values)
+        captured = self._python_state.capture()
+        set_between = self._python_state.differences(self.cells_after_pass, captured.cells)
+        self.current.micro_batches.append(
+            MicroBatch(RetainedBatch(batch), context, label, captured, set_between, self.edits)
+        )
+        self.edits, self.running = [], True
+        self._attributes.begin_micro_batch()
+
+    def end_micro_batch(self, ends_step: bool) -> None:
+        self._attributes.end_micro_batch()
+        self.running, self.cells_after_pass = False, self._python_state.read_cells(NOTHING)
+        if ends_step:
+            step, self.current = self.current, None
+            assert step is not None
+            step.checksums, step.own_values = self._verifier.accepted, None
+            self.past.append(step)
+
+    def before_user_code(self, *, thorough: bool) -> None:
+        self._attributes.before_user_code()
+        if self.current is not None:
+            self._gradients = GradientWatch(self._loop.state, thorough=thorough)
+
+    def after_user_code(self) -> bool:
+        """Returns whether it changed something that earlier steps would not see as it was."""
+        if watch := self._gradients:
+            self._gradients, self._gradients_changed = None, watch.has_changed() or self._gradients_changed
+        return self._attributes.after_user_code()
+
+    def note_edits(self, names: list[str]) -> None:
+        """Makes sure that no rollback undoes them."""
+        values = TensorCopies(self._loop.state, names, on_host=True)
+        if self.current is not None and (PARAMETER_GROUPS in names or len(values.copies) < len(names)):
+            raise UnsupportedSetup(
+                f"Something added or removed {listed(names)} in the middle of the accumulation window of step "
+                f"{self._loop.step}, which DualRecovery cannot repeat. Make that change between optimizer steps."
+            )
+        self.edits.append(values)
+
+    def note_late_edits(self, names: list[str]) -> None:
+        """Of the passes since, only a tensor that updates itself shows a trace."""
+        assert self.current is not None and self.current.own_values is not None
+        values, at_start = TensorCopies(self._loop.state, names, on_host=True), self.current.own_values.copies
+        values.copies |= {name: at_start[name] for name in names if name in at_start}
+        self.current.micro_batches[0].edits.append(values)
+
+    def open_edits(self) -> list[tuple[int, TensorCopies]]:
+        """The edits since the last update, each with the number of the micro-batch that it came before."""
+        return [(number, values) for number, edits in enumerate(self._open_edit_lists()) for values in edits]
+
+    def replace_edits(self, name: str, copies: list[tuple[int, Tensor]]) -> None:
+        """Makes ``copies`` the only open edits of one tensor."""
+        lists = self._open_edit_lists()
+        for edits in lists:
+            for values in edits:
+                values.forget(name)
+            edits[:] = [values for values in edits if values.names]
+        for number, copy in copies:
+            lists[number].append(values := TensorCopies(self._loop.state, [name], on_host=True))
+            values.copies[name] = copy
+
+    def _open_edit_lists(self) -> list[list[TensorCopies]]:
+        return [*(one.edits for one in (self.current.micro_batches if self.current else ())), self.edits]
+
+    def close(self) -> None:
+        if self._gradients:
+            self._gradients.close()
