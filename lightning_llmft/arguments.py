@@ -3,7 +3,8 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
@@ -58,13 +59,30 @@ class Problems:
     def one_of(self, name: str, value: object, allowed: Iterable[str]) -> None:
         options = list(allowed)
         if value not in options:
-            choices = ", ".join(map(repr, options))
-            self.found.append(f"`{name}` must be one of {choices}, got {value!r}{suggestion(value, options)}")
+            self.found.append(f"`{name}` {not_among(value, options)}")
+
+
+def not_among(value: object, options: Sequence[str]) -> str:
+    return f"must be one of {', '.join(map(repr, options))}, got {value!r}{suggestion(value, options)}"
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(str(word).lower(), list(known), n=1)
-    return f" (did you mean {near[0]!r}?)" if near else ""
+    names = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(str(word).lower(), names, n=1)
+    return f" (did you mean {names[near[0]]!r}?)" if near else ""
+
+
+def install_hint(extra: str) -> str:
+    return f'In a clone of the project, run: pip install ".[{extra}]"'
+
+
+@contextmanager
+def file_errors(failure: str, advice: str = "") -> Iterator[None]:
+    """For a path that the user gave, whose faults are theirs to correct."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigurationError(f"{failure}: {error.strerror or error}. {advice}".rstrip()) from error
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

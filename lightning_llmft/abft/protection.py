@@ -21,14 +21,8 @@ from lightning_llmft.text import counted, listed, say
 
 SCHEMES = ("auto", "global", "fused")
 # Caches that only append, or write each position once. Others roll or overwrite what they hold.
-_REWINDABLE = {
-    "DynamicLayer",
-    "DynamicSlidingWindowLayer",
-    "StaticLayer",
-    "DynamicCache",
-    "StaticCache",
-    "EncoderDecoderCache",
-}
+_REWINDABLE_CACHES = ("DynamicCache", "StaticCache", "EncoderDecoderCache")
+_REWINDABLE = (*_REWINDABLE_CACHES, "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer")
 
 
 def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbose: bool = True) -> "Protection":
@@ -143,8 +137,9 @@ class Protection:
         known = len(self.detections)
         output = run()
         again = {found.layer for found in self.detections[known:]}
+        again |= {layer.name for layer in self._layers if layer.has_overflowed}
         for found in mismatches:
-            if found.layer not in again and not self._layer(found.layer).has_overflowed:
+            if found.layer not in again:
                 self._record(Detection(**found._asdict(), repaired=True))
         return output
 
@@ -157,9 +152,6 @@ class Protection:
     def _device(self) -> torch.device:
         return next(self._layers[0].module.parameters()).device
 
-    def _layer(self, name: str) -> CheckedLayer:
-        return next(layer for layer in self._layers if layer.name == name)
-
     def _with_census(self, module: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> Any:
         self._has_census = True
         self._defers = self._defers or any(not layer.module.weight.is_cpu for layer in self._layers)
@@ -168,10 +160,7 @@ class Protection:
         if apart and (any(inner.training for inner in module.modules()) or not can_rewind(arguments)):
             # A pass apart would leave traces.
             if self._say and self._rank == 0:
-                cover = (
-                    f"checksums cover {counted(len(self._layers), 'layer')}, with an unknown share of the arithmetic."
-                )
-                self._say(f"{cover} Unchecked: {listed(['attention', *self._skipped], 5)}.")
+                self._say(self._summary("an unknown share of the arithmetic", ["attention", *self._skipped]))
             return self._outermost(module, run, arguments)
         census = self._shared.census = Census(self._model)
         with ExitStack() as exits:
@@ -182,17 +171,18 @@ class Protection:
                 output = self._outermost(module, run, arguments)
         self.unchecked.update(census.shares())
         if self._say and self._rank == 0:
-            self._say(self._summary())
+            parts = [f"{name} ({share:.1%})" for name, share in self.unchecked.items()]
+            parts += [name for name in self._skipped if name not in self.unchecked]
+            share = f"{1 - sum(self.unchecked.values()):.1%} of the first pass's matrix arithmetic"
+            self._say(self._summary(share, parts))
         if not self._defers:
             for outer in self._outer:
                 outer.remove()
         return self._outermost(module, run, arguments) if apart else output
 
-    def _summary(self) -> str:
-        parts = [f"{name} ({share:.1%})" for name, share in self.unchecked.items()]
-        parts += [name for name in self._skipped if name not in self.unchecked]
-        text = f"checksums cover {counted(len(self._layers), 'layer')}, with {1 - sum(self.unchecked.values()):.1%}"
-        return f"{text} of the first pass's matrix arithmetic." + (f" Unchecked: {listed(parts, 5)}." if parts else "")
+    def _summary(self, share: str, unchecked: list[str]) -> str:
+        text = f"checksums cover {counted(len(self._layers), 'layer')}, with {share}."
+        return f"{text} Unchecked: {listed(unchecked, 5)}." if unchecked else text
 
 
 class _OuterPass(ReplacedForward):

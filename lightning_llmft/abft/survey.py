@@ -1,10 +1,11 @@
 """Each kind of layer's intensity, scheme and overhead, for the shapes that a model really gives it."""
 
-import itertools
 import re
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +37,7 @@ class LayerProfile:
     scheme: str
     seconds: float
     overheads: dict[str, float]
+    flops: float  # operations a second in the bare product
 
 
 @torch.no_grad()
@@ -43,29 +45,19 @@ def survey(
     model: nn.Module, phases: dict[str, Callable[[], object]], *, tune: bool
 ) -> tuple[dict[str, list[LayerProfile]], dict[str, float]]:
     """``phases`` run the model, in order. Also returns what the first left unchecked."""
-    with Protection(model, "auto", tune, None) as protection:
-        inputs: dict[nn.Module, Tensor] = {}
-        hooks = [
-            one.module.register_forward_pre_hook(lambda *call: inputs.update({call[0]: call[1][0]}))
-            for one in protection._layers
-        ]
-        profiles = {}
-        try:
-            for phase, run in phases.items():
-                inputs.clear()
-                run()
-                kinds: dict[tuple[str, object], list[CheckedLayer]] = {}
-                for layer in protection._layers:
-                    if layer.module in inputs:
-                        kinds.setdefault(
-                            (re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name), layer.module.weight.shape), []
-                        ).append(layer)
-                profiles[phase] = [
-                    _profile(name, layers, inputs[layers[0].module]) for (name, _), layers in kinds.items()
-                ]
-        finally:
-            for hook in hooks:
-                hook.remove()
+    inputs: dict[nn.Module, Tensor] = {}
+    profiles = {}
+    with Protection(model, "auto", tune, None) as protection, ExitStack() as hooks:
+        for layer in protection._layers:
+            hooks.enter_context(layer.module.register_forward_pre_hook(lambda on, args: inputs.update({on: args[0]})))
+        for phase, run in phases.items():
+            inputs.clear()
+            run()
+            kinds = defaultdict(list)
+            for layer in protection._layers:
+                if layer.module in inputs:
+                    kinds[re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name), layer.module.weight.shape].append(layer)
+            profiles[phase] = [_profile(name, layers, inputs[layers[0].module]) for (name, _), layers in kinds.items()]
         return profiles, protection.unchecked
 
 
@@ -77,7 +69,7 @@ def _profile(name: str, layers: list[CheckedLayer], x: Tensor) -> LayerProfile:
     times: dict[str, list[float]] = {scheme: [] for scheme in schemes}
     deadline = time.perf_counter() + _SECONDS_A_KIND
     # Through every layer of the kind, since one weight alone would stay in the cache.
-    for turn in itertools.takewhile(lambda turn: turn < 3 or time.perf_counter() < deadline, itertools.count()):
+    while (turn := len(times["none"])) < 3 or time.perf_counter() < deadline:
         for scheme in schemes[turn % len(schemes) :] + schemes[: turn % len(schemes)]:
             times[scheme].append(_seconds(layers, scheme, x, rows))
     ratios = {scheme: statistics.median(map(float.__truediv__, times[scheme], times["none"])) for scheme in schemes[1:]}
@@ -89,7 +81,8 @@ def _profile(name: str, layers: list[CheckedLayer], x: Tensor) -> LayerProfile:
         depth=product.depth,
         intensity=intensity(rows, product.count, product.depth, x.dtype),
         scheme=chosen,
-        seconds=statistics.median(times["none"]),
+        seconds=(seconds := statistics.median(times["none"])),
+        flops=2 * rows * product.count * product.depth / seconds,
         overheads={scheme: ratio - 1 for scheme, ratio in ratios.items()},
     )
 

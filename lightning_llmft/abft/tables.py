@@ -105,17 +105,8 @@ class Tables:
                 parts = tiles(bias.float() * vector, width)
                 bias_sums = torch.cat([part.sum(1) for part in parts])
                 bias_norms = torch.cat([torch.linalg.vector_norm(part, dim=1) for part in parts])
-        limits = allowance(weight.dtype, depth, width)
-        return cls(
-            width,
-            vector,
-            torch.cat(sums),
-            all_norms,
-            bias_sums,
-            bias_norms,
-            torch.cat(reach) if reach else None,
-            limits,
-        )
+        all_reach, limits = torch.cat(reach) if reach else None, allowance(weight.dtype, depth, width)
+        return cls(width, vector, torch.cat(sums), all_norms, bias_sums, bias_norms, all_reach, limits)
 
 
 def _frobenius(tile: Tensor) -> Tensor:

@@ -29,6 +29,6 @@ class TrainingChecks:
         del self._protection.detections[:-MOST_RECORDS]
 
     def allow(self, mismatches: list[Mismatch]) -> None:
-        for name in dict.fromkeys(one.layer for one in mismatches):
-            layer = self._protection._layer(name)
-            layer.widen(layer.slack * max(one.excess for one in mismatches if one.layer == name))
+        for layer in self._protection._layers:
+            if excesses := [one.excess for one in mismatches if one.layer == layer.name]:
+                layer.widen(layer.slack * max(excesses))

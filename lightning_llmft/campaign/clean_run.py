@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_llmft.campaign.feed import Feed
-from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, encode, replace_file
+from lightning_llmft.campaign.folder import RESULTS_VERSION, clean_steps_name, encode
 from lightning_llmft.campaign.full_trials import digest
 from lightning_llmft.campaign.healthy import KnownHealthy, watched_by
 from lightning_llmft.campaign.plan import STEP_SPREAD
+from lightning_llmft.campaign.recipe import Feed
 from lightning_llmft.campaign.trial_runner import TrialRunner
+from lightning_llmft.files.documents import replace_file
 
 # A fork lies two or three steps before its phase. In its first step a fault would meet DualRecovery's self-test,
 # which a fault in a real run hardly ever does.

@@ -12,10 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning_llmft.arguments import file_errors
 from lightning_llmft.campaign.outcomes import Band, Course
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.trials import Target, Trials
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.documents import replace_file
 
 RESULTS_VERSION = 1
 
@@ -46,14 +48,12 @@ class Folder:
     def claimed(self) -> Iterator[None]:
         """Makes the folder, and keeps other campaigns out of it."""
         lock_file = self.path / ".lock"
-        try:
+        with file_errors(f"Cannot write to {self.path}"):
             is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             if not (lock_file.exists() or self.manifest_file.exists()) and any(self.path.iterdir()):
                 raise ConfigurationError(f"{self.path} holds other files. Give a new or empty folder.")
             lock = lock_file.open("a")
-        except OSError as error:
-            raise ConfigurationError(f"Cannot write to {self.path}: {error.strerror}.") from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -78,8 +78,7 @@ class Folder:
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.is_file():
             raise ConfigurationError(f"{self.path} holds no campaign: it has no {self.manifest_file.name}.")
-        manifest = _read(self.manifest_file)
-        _check_version(manifest, self.manifest_file)
+        _check_version(manifest := _read(self.manifest_file), self.manifest_file)
         return manifest
 
     @functools.cached_property
@@ -120,7 +119,7 @@ class Folder:
 
     def band(self, precision: str, phase: int) -> Band:
         units = reference_units(self.plan, precision, phase)
-        twin, *others = (Course.from_json(self.prepared(unit)) for unit in units)
+        twin, *others = (Course(**self.prepared(unit)) for unit in units)
         return Band(twin, others, higher_is_better=self.plan.higher_is_better)
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -170,23 +169,9 @@ class Folder:
     def sort_rows(self) -> None:
         """So that the file does not depend on which worker was faster."""
         places = {row["id"]: (offset, length) for row, offset, length in self._lines()}
-        partial = self.scratch / self.rows_file.name
-        with self.rows_file.open("rb") as source, partial.open("wb") as file:
-            for trial_id in sorted(places):
-                source.seek(places[trial_id][0])
-                file.write(source.read(places[trial_id][1]))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.rows_file)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+        with self.rows_file.open("rb") as file:
+            lines = (os.pread(file.fileno(), length, offset) for _, (offset, length) in sorted(places.items()))
+            replace_file(self.rows_file, lines)
 
 
 def encode(value: Any) -> bytes:

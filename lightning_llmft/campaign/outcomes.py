@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -35,12 +34,6 @@ class Course:
     movement: dict[str, float] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     finite: bool = True
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Course":
-        course = cls(**fields)
-        course.losses = [math.nan if loss is None else loss for loss in fields["losses"]]
-        return course
 
 
 class Band:

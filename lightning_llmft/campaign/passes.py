@@ -70,9 +70,9 @@ def _runs_in(folder: Folder) -> Iterator[Run]:
             own = [row for row in rows if row["precision"] == precision]
             faulty = [_pass(row) for row in own if row["outcome"] in ("harmless", "harmful")]
             clean = [_pass(row) for row in folder.clean_steps(precision)]
+        except ConfigurationError:
+            raise
         except (KeyError, TypeError, ValueError) as error:
-            if isinstance(error, ConfigurationError):
-                raise
             raise ConfigurationError(f"{folder.path} is damaged: a row is incomplete ({error!r}).") from None
         yield Run(
             name=folder.path.name + (f" ({precision})" if len(planned) > 1 else ""),

@@ -12,10 +12,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from lightning_llmft.campaign.folder import Folder, encode
 from lightning_llmft.campaign.plan import Plan
@@ -27,24 +27,10 @@ Result = tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Setup:
-    """Attributes:
-    directory: Where relative paths in the plan start.
-    import_from: Where the plan's own modules may be.
-    """
-
     plan: Plan
     out: Path
-    directory: str
-    import_from: list[str]
-
-
-class Executor(Protocol):
-    size: int
-
-    def run(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Result]:
-        """Gives each unit's result, in any order. Raises if anything but a trial fails."""
-
-    def close(self) -> None: ...
+    directory: str  # where relative paths in the plan start
+    import_from: list[str]  # where the plan's own modules may be
 
 
 def send(connection: Connection, message: dict[str, Any]) -> None:
@@ -56,22 +42,14 @@ def receive(connection: Connection) -> dict[str, Any]:
 
 
 class _Process:
-    """Attributes:
-    units: What is left of its job.
-    current: The trial that it is in, and when that began.
-    """
-
     def __init__(self, setup: Setup, device: str) -> None:
         self.device = device
-        self.units: Job | None = None
-        self.current: tuple[str, float] | None = None
+        self.units: Job | None = None  # what is left of its job
+        self.current: tuple[str, float] | None = None  # the trial that it is in, and when that began
         self.connection, theirs = Pipe()
-        threads = str(setup.plan.threads)
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-            "OMP_NUM_THREADS": threads,
-            "MKL_NUM_THREADS": threads,
-            "OPENBLAS_NUM_THREADS": threads,
+            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(setup.plan.threads)),
             "TOKENIZERS_PARALLELISM": "false",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "PYTHONHASHSEED": "0",  # the order of a set may decide the order of a sum
@@ -87,7 +65,7 @@ class _Process:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
-        self.send(asdict(setup) | {"out": str(setup.out), "device": device})
+        self.send(vars(setup) | {"plan": setup.plan.to_json(), "out": str(setup.out), "device": device})
 
     def send(self, message: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # its death shows when it is next read
@@ -104,6 +82,7 @@ class _Process:
 class Pool:
     def __init__(self, setup: Setup, size: int) -> None:
         self._setup = setup
+        self._log = Folder(setup.out).log
         self.size = size
         self._processes: list[_Process] = []
         self._died_once: set[str] = set()
@@ -120,6 +99,7 @@ class Pool:
         return self._processes[-1]
 
     def run(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Result]:
+        """Gives each unit's result, in any order. Raises if anything but a trial fails."""
         waiting = iter(jobs)
         while busy := self._hand_out(waiting):
             wait([process.connection for process in busy], timeout=0.5)
@@ -169,7 +149,7 @@ class Pool:
             if message["is_configuration"]:
                 raise ConfigurationError(message["error"])
             place = f" (at {message['place']})" if message["place"] else ""
-            raise LLMFTError(f"The recipe fails without any fault: {message['error']}{place}. {self._see_log()}")
+            raise LLMFTError(f"The recipe fails without any fault: {message['error']}{place}. See {self._log}.")
         if process.device != "cpu":  # after an error, a GPU may fail every later call of that process
             self._remove(process)
         yield self._give_up_trial(process, "crashed", message["error"])
@@ -187,7 +167,7 @@ class Pool:
         elif process.current:
             yield self._give_up_trial(process, "crashed", f"the worker {cause}")
         else:
-            raise LLMFTError(f"A worker {cause} twice before any fault struck. Try fewer workers. {self._see_log()}")
+            raise LLMFTError(f"A worker {cause} twice before any fault struck. Try fewer workers. See {self._log}.")
 
     def _give_up_trial(self, process: _Process, outcome: str, error: str) -> Result:
         assert process.current is not None and process.units is not None
@@ -196,9 +176,6 @@ class Pool:
             self._returned.append(rest)
         process.units = process.current = None
         return unit, {"outcome": outcome, "error": error}
-
-    def _see_log(self) -> str:
-        return f"See {Folder(self._setup.out).log}."
 
     def _remove(self, process: _Process) -> int:
         self._processes.remove(process)

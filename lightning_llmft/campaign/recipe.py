@@ -1,17 +1,20 @@
-"""What makes a plan's recipe one that Lightning can fit: a module around a plain model, and its first checkpoint."""
+"""The parts that a campaign puts around a recipe: a module for a plain model, its first checkpoint, its batches."""
 
 import inspect
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_llmft.arguments import user_path
-from lightning_llmft.campaign.imports import build, resolve
-from lightning_llmft.campaign.plan import METRIC, Spec
+from lightning_llmft.campaign.plan import METRIC, Spec, build, resolve
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.text import listed
 
 Measure = Callable[[nn.Module, Any], Tensor]
@@ -102,3 +105,45 @@ class Start(Callback):
                 f"`checkpoint`: {self._path} does not fit the model. It lacks: {listed(missing) or 'nothing'}. "
                 f"The model lacks: {listed(unexpected) or 'nothing'}."
             )
+
+
+def seed_generators(key: str) -> None:
+    seed = random.Random(key).getrandbits(32)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+class Feed(Dataset[Any]):
+    """Batches held in memory and served by position, so that a run can be forked anywhere.
+
+    It serves the next batch whatever index is asked for, and seeds the global generators for it.
+    """
+
+    def __init__(self, batches: Sequence[RetainedBatch], epoch_length: int, seed: int, position: int = 0) -> None:
+        self._batches = list(batches)
+        self._epoch_length = epoch_length
+        self._key = str(seed)
+        self._other_seed: tuple[int, Callable[[], bool]] | None = None
+        self.position = position  # batches served since step 0
+
+    def change_seed(self, seed: int, when: Callable[[], bool]) -> None:
+        """From then on, the batches that are left come in another order, with other random numbers."""
+        self._other_seed = seed, when
+
+    def loader(self) -> DataLoader[Any]:
+        return DataLoader(self, batch_size=None, collate_fn=lambda batch: batch)
+
+    def __len__(self) -> int:
+        return self._epoch_length
+
+    def __getitem__(self, index: int) -> Any:
+        if self._other_seed and self._other_seed[1]():
+            self._key, self._other_seed = f"{self._key}/other/{self._other_seed[0]}", None
+            rest = self._batches[self.position :]
+            self._batches[self.position :] = random.Random(self._key).sample(rest, len(rest))
+        seed_generators(f"{self._key}/{self.position}")
+        self.position += 1
+        return self._batches[(self.position - 1) % len(self._batches)].fresh_copy()

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.campaign.plan_checks import checked_plan, refusal
-from lightning_llmft.campaign.pool import Executor, Pool, Setup
+from lightning_llmft.campaign.pool import Pool, Setup
 from lightning_llmft.campaign.schedule import (
     default_timeout,
     full_job,
@@ -73,8 +72,8 @@ def run(
                 )
             folder.start_over()
         setup = Setup(checked, folder.path, str(Path.cwd()), import_from)
-        with closing(_executor(setup, workers)) as executor:
-            _run(setup, folder, executor, fit_into_memory=workers is None)
+        with closing(_start_pool(setup, workers)) as pool:
+            _run(setup, folder, pool, fit_into_memory=workers is None)
         folder.sort_rows()
     report(folder.path)
 
@@ -91,7 +90,7 @@ def rerun(out: str | Path, trial_id: str) -> dict[str, Any]:
     is_full, group = trial_id.startswith("full-"), trials.group_of(trial_id)
     with folder.claimed(), closing(Pool(setup, 1)) as pool:
         if _has_changed(folder, _survey(pool)):
-            _say("the recipe's first steps no longer give the same bits, so this row may differ from the stored one")
+            say("the recipe's first steps no longer give the same bits, so this row may differ from the stored one.")
         _prepare(folder, pool, [group], [group] if is_full else [])
         job = full_job(plan, trial_id) if is_full else [trial_id]
         results = pool.run([job], plan.timeout or default_timeout(plan, folder.manifest))
@@ -123,7 +122,7 @@ def _pool_size(plan: Plan, workers: int | None) -> int:
     return max(1, cores // plan.threads)
 
 
-def _executor(setup: Setup, workers: int | None) -> Executor:
+def _start_pool(setup: Setup, workers: int | None) -> Pool | Slurm:
     size = _pool_size(setup.plan, workers)
     if setup.plan.slurm:
         return Slurm(setup, size)
@@ -132,10 +131,10 @@ def _executor(setup: Setup, workers: int | None) -> Executor:
     return pool
 
 
-def _survey(executor: Executor) -> dict[str, Any]:
-    _say("building the recipe and running its first steps")
+def _survey(pool: Pool | Slurm) -> dict[str, Any]:
+    say("building the recipe and running its first steps.")
     try:
-        return dict(executor.run([["survey"]]))["survey"]
+        return dict(pool.run([["survey"]]))["survey"]
     except ConfigurationError as error:
         raise error if str(error).startswith(str(refusal([]))) else refusal([str(error)]) from None
 
@@ -143,8 +142,8 @@ def _survey(executor: Executor) -> dict[str, Any]:
 def _dry_run(plan: Plan, import_from: list[str], workers: int | None) -> None:
     size = _pool_size(plan, workers) * (plan.slurm["tasks"] if plan.slurm else 1)
     if plan.slurm and plan.devices != ["cpu"]:
-        _say("a dry run submits nothing, so its times are those of this machine's CPU")
-        plan = replace(plan, devices=["cpu"])
+        say("a dry run submits nothing, so its times are those of this machine's CPU.")
+        plan = plan.model_copy(update={"devices": ["cpu"]})
     # Removed only on success, since an error may point to the log in it.
     folder = Folder(Path(tempfile.mkdtemp(prefix="llmft-dry-run-")) / "campaign")
     with folder.claimed(), closing(Pool(Setup(plan, folder.path, str(Path.cwd()), import_from), 1)) as pool:
@@ -157,15 +156,15 @@ def _has_changed(folder: Folder, survey: dict[str, Any]) -> bool:
     return survey["digest"] != folder.manifest["digest"] and folder.plan.trainer.get("deterministic", True)
 
 
-def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: bool) -> None:
+def _run(setup: Setup, folder: Folder, pool: Pool | Slurm, *, fit_into_memory: bool) -> None:
     plan, free = setup.plan, available_host_memory()
-    survey = _survey(executor)
+    survey = _survey(pool)
     if folder.manifest_file.exists() and not folder.has_rows() and _has_changed(folder, survey):
         folder.start_over()
     if not folder.manifest_file.exists():
         features = {"feature_version": FEATURE_VERSION, "feature_names": FEATURE_NAMES}
         places = {"directory": setup.directory, "import_from": setup.import_from}
-        folder.write_manifest({"plan": asdict(plan)} | places | features | survey)
+        folder.write_manifest({"plan": plan.to_json()} | places | features | survey)
     elif folder.manifest["feature_version"] != FEATURE_VERSION:
         raise ConfigurationError(f"{folder.path} was begun with other features. Finish it with that release.")
     elif _has_changed(folder, survey):
@@ -175,21 +174,21 @@ def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: b
             "Undo that, or give a new folder."
         )
     if fit_into_memory and not plan.slurm:
-        executor.size = max(1, min(executor.size, int(0.9 * free / survey["worker_bytes"])))
+        pool.size = max(1, min(pool.size, int(0.9 * free / survey["worker_bytes"])))
     trials = folder.trials()
     done, total = {row["id"] for row in folder.rows()}, sum(trials.counts.values())
     if len(done) == total:
-        _say(f"all {total:,} trials have run already")
-        _prepare(folder, executor, [], trials.groups("full"))
+        say(f"all {total:,} trials have run already.")
+        _prepare(folder, pool, [], trials.groups("full"))
         return
-    _prepare(folder, executor, trials.groups("step") + trials.groups("full"), trials.groups("full"))
+    _prepare(folder, pool, trials.groups("step") + trials.groups("full"), trials.groups("full"))
 
     def seconds(trial_id: str) -> float:
         return trial_seconds(plan, survey, trial_id.partition("-")[0], trials.group_of(trial_id)[0])
 
     left = sum(seconds(one) for kind in trials.counts for one in trials.ids(kind) if one not in done)
     finished = len(done)
-    results = executor.run(trial_jobs(plan, trials, done, executor.size), plan.timeout or default_timeout(plan, survey))
+    results = pool.run(trial_jobs(plan, trials, done, pool.size), plan.timeout or default_timeout(plan, survey))
     # The bar counts expected seconds, since a full trial takes a hundred times as long as a step trial.
     with folder.appending() as append, _bar(f"trial {finished:,} of {total:,}", left) as bar:
         for row in rows_of(plan, trials, results):
@@ -199,7 +198,7 @@ def _run(setup: Setup, folder: Folder, executor: Executor, *, fit_into_memory: b
             bar.update(min(seconds(row["id"]), left - bar.n))
 
 
-def _prepare(folder: Folder, executor: Executor, forked: list[tuple[str, int]], judged: list[tuple[str, int]]) -> None:
+def _prepare(folder: Folder, pool: Pool | Slurm, forked: list[tuple[str, int]], judged: list[tuple[str, int]]) -> None:
     references = [unit for group in judged for unit in reference_units(folder.plan, *group)]
     if not all(map(folder.is_prepared, references)):
         forked = forked + judged
@@ -207,17 +206,13 @@ def _prepare(folder: Folder, executor: Executor, forked: list[tuple[str, int]], 
     for label, units in (("clean runs to fork from", cleans), ("clean runs to compare with", references)):
         if missing := [unit for unit in units if not folder.is_prepared(unit)]:
             with _bar(label, len(missing)) as bar:
-                for unit, result in executor.run([unit] for unit in missing):
+                for unit, result in pool.run([unit] for unit in missing):
                     folder.save_prepared(unit, result)
                     bar.update()
     if not all(folder.prepared(unit)["loadable"] for unit in cleans):
-        _say("the recipe's checkpoints do not load with weights_only=True, so every trial trains from step 0")
+        say("the recipe's checkpoints do not load with weights_only=True, so every trial trains from step 0.")
 
 
 def _bar(label: str, total: float) -> tqdm:
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
     return tqdm(desc=label, total=total, bar_format=layout, smoothing=0, mininterval=0.2 if sys.stderr.isatty() else 30)
-
-
-def _say(message: str) -> None:
-    say(f"{message}.")

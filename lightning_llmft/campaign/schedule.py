@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from lightning_llmft.campaign.plan import Plan, values_of
 from lightning_llmft.campaign.pool import Job, Result
@@ -37,16 +37,15 @@ def trial_jobs(plan: Plan, trials: Trials, done: Container[str], workers: int) -
 
 def rows_of(plan: Plan, trials: Trials, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
     """A pair is one row, which comes when both halves are in."""
-    halves: Result | None
-    waiting: dict[str, Result] = {}
+    halves: dict[str, dict[str, Any]] = {}
     for unit, columns in results:
         trial_id = unit.removesuffix(PROTECTED)
         if plan.paired and unit.startswith("full-"):
-            if (halves := waiting.pop(trial_id, None)) is None:
-                waiting[trial_id] = unit, columns
+            halves[unit] = columns
+            if not halves.keys() >= set(full_job(plan, trial_id)):
                 continue
-            pair = dict([halves, (unit, columns)])
-            columns = pair[trial_id] | {f"protected_{key}": value for key, value in pair[trial_id + PROTECTED].items()}
+            bare, protected = map(halves.pop, full_job(plan, trial_id))
+            columns = bare | {f"protected_{key}": value for key, value in protected.items()}
         yield trials[trial_id].columns() | columns
 
 
@@ -68,10 +67,8 @@ def default_timeout(plan: Plan, survey: dict[str, Any]) -> float:
 def print_estimate(console: Console, plan: Plan, survey: dict[str, Any], workers: int) -> None:
     targets = [Target(**target) for target in survey["targets"]]
     trials, sites = Trials(plan, targets), list(dict.fromkeys(values_of(plan.faults.sites)))
-    table = Table("target", "parameters", "share", "sites")
-    table.columns[0].overflow = "fold"
-    for column in table.columns[1:3]:
-        column.justify = "right"
+    numbers = (Column(name, justify="right") for name in ("parameters", "share"))
+    table = Table(Column("target", overflow="fold"), *numbers, "sites")
     for target in targets:
         offered = [site for site in sites if site != "loss" and target.offers(site)]
         share = f"{target.size / max(survey['parameters'], 1):.2%}"

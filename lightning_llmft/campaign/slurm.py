@@ -1,6 +1,7 @@
 """Jobs as SLURM arrays. Each task runs a pool of its own, and appends its results to a file of its own."""
 
 import contextlib
+import functools
 import json
 import subprocess
 import time
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning_llmft.arguments import install_hint
 from lightning_llmft.campaign.folder import encode
 from lightning_llmft.campaign.pool import Job, Pool, Result, Setup
 from lightning_llmft.errors import ConfigurationError, LLMFTError
@@ -21,9 +23,7 @@ class Slurm:
         try:
             import submitit
         except ImportError:
-            raise ConfigurationError(
-                '`slurm` needs the slurm extra. In a clone of the project, run: pip install ".[slurm]"'
-            ) from None
+            raise ConfigurationError(f"`slurm` needs the slurm extra. {install_hint('slurm')}") from None
         assert setup.plan.slurm is not None
         options = setup.plan.slurm
         self._setup, self._workers, self._tasks = setup, workers, options["tasks"]
@@ -65,14 +65,9 @@ class Slurm:
     def _submit(self, jobs: list[Job], timeout: float | None) -> list[Any]:
         count = min(self._tasks, len(jobs))
         self._executor.update_parameters(array_parallelism=count)
+        task = functools.partial(run_task, self._setup, self._workers, timeout=timeout, folder=self._folder)
         try:
-            with self._executor.batch():
-                tasks = [
-                    self._executor.submit(
-                        run_task, self._setup, self._workers, jobs[number::count], timeout, self._folder
-                    )
-                    for number in range(count)
-                ]
+            tasks = self._executor.map_array(task, [jobs[number::count] for number in range(count)])
         except RuntimeError as error:  # submitit's errors derive from it
             raise ConfigurationError(f"`slurm`: sbatch refused the job: {error}") from error
         self._submitted.write_text(tasks[0].job_id.partition("_")[0])

@@ -9,16 +9,17 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from lightning_llmft.arguments import user_path
-from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units, replace_file
+from lightning_llmft.arguments import file_errors, user_path
+from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units
 from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
-from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
-from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share, ShareTable, render
+from lightning_llmft.files.documents import replace_file
+from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share
 from lightning_llmft.text import counted, listed, printable
 
 Row = dict[str, Any]
+_Cells = dict[tuple[Any, str], Counter[str]]
 _JUDGED = (*OUTCOMES, "harmless", "harmful")
 _AXES = {
     "block": "block",
@@ -29,23 +30,16 @@ _AXES = {
 
 
 class Tally:
-    """Attributes:
-    outcomes: For ``step``, ``full`` and ``protected`` trials.
-    pairs: By the outcomes without and with protection.
-    cells: For each kind of trial and each axis: the outcomes, by that axis's value and the site.
-    examples: The first full trial with each outcome.
-    notable: Counts of what a reader should know to trust the rest.
-    """
+    """Counts over a campaign's rows, taken in one pass."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-        self.pairs: Counter[tuple[str, str]] = Counter()
-        self.cells: dict[tuple[str, str], dict[tuple[Any, str], Counter[str]]] = defaultdict(
-            lambda: defaultdict(Counter)
-        )
-        self.examples: dict[str, Row] = {}
+        self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)  # for `step`, `full` and `protected` trials
+        self.pairs: Counter[tuple[str, str]] = Counter()  # by the outcomes without and with protection
+        # For each kind of trial and each axis: the outcomes, by that axis's value and the site.
+        self.cells: dict[tuple[str, str], _Cells] = defaultdict(lambda: defaultdict(Counter))
+        self.examples: dict[str, Row] = {}  # the first full trial with each outcome
         self.errors: Counter[str] = Counter()
-        self.notable: Counter[str] = Counter()
+        self.notable: Counter[str] = Counter()  # what a reader should know to trust the rest
         seen = set()
         for row in rows:
             if row["id"] not in seen:
@@ -109,31 +103,23 @@ def report(out: str | Path) -> Path:
     folder = Folder(user_path(out))
     plan, tally = folder.plan, Tally(folder.rows())
     sections = [*_full_sections(folder, tally), *_step_sections(folder, tally)]
-    page = Page(
-        title=f"Fault campaign: {folder.path.absolute().name}",
-        facts=_facts(plan, tally),
-        notes=_notes(folder, tally),
-        sections=sections,
-    )
+    title = f"Fault campaign: {folder.path.absolute().name}"
+    page = Page(title=title, facts=_facts(plan, tally), notes=_notes(folder, tally), sections=sections)
     console = plain_console()
     for section in sections:
-        if section.shares:
-            console.print(_terminal_table(section.title, section.shares))
-        for line in section.findings:
-            console.print(line)
+        console.print(_terminal_table(section))
+        console.print(*section.findings, sep="\n")
     for note in page.notes:
         console.print(printable(note), style="yellow")
-    try:
-        replace_file(folder.page, render(page).encode(errors="replace"))
-    except OSError as error:
-        raise ConfigurationError(f"Cannot write {folder.page}: {error.strerror}.") from None
+    with file_errors(f"Cannot write {folder.page}"):
+        replace_file(folder.page, page.html().encode(errors="replace"))
     console.print(f"Report: {folder.page}", soft_wrap=True)
     return folder.page
 
 
-def _terminal_table(title: str, shares: ShareTable) -> Table:
-    table = Table("outcome", *shares.columns, title=f"{title}, with 95% intervals", title_justify="left")
-    for name, cells in shares.rows.items():
+def _terminal_table(section: Section) -> Table:
+    table = Table("outcome", *section.columns, title=f"{section.title}, with 95% intervals", title_justify="left")
+    for name, cells in section.shares.items():
         table.add_row(name, *(f"{share.count:>6,} {share.percent:>6} ({share.range})" for share in cells))
     return table
 
@@ -183,10 +169,9 @@ def _drifting_forks(folder: Folder) -> Iterator[tuple[str, int]]:
                 yield precision, phase
 
 
-def _share_table(columns: dict[str, Counter[str]], outcomes: Sequence[str]) -> ShareTable:
+def _share_table(columns: dict[str, Counter[str]], outcomes: Sequence[str]) -> dict[str, list[Share]]:
     names = [*outcomes, *(name for name in NO_OUTCOME if any(counts[name] for counts in columns.values()))]
-    rows = {name: [Share(counts[name], counts.total()) for counts in columns.values()] for name in names}
-    return ShareTable(columns=list(columns), rows=rows)
+    return {name: [Share(counts[name], counts.total()) for counts in columns.values()] for name in names}
 
 
 def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
@@ -206,6 +191,7 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
     cells = {(name, site): Share(by_site[site][name], by_site[site].total()) for name in OUTCOMES for site in sites}
     yield Section(
         title="Full trials",
+        columns=list(columns),
         shares=_share_table(columns, OUTCOMES),
         findings=findings,
         examples=[_example(folder, tally.examples[name]) for name in OUTCOMES if name in tally.examples],
@@ -239,15 +225,11 @@ def _example(folder: Folder, row: dict[str, Any]) -> Example:
     held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.4g}"
     stalled = f" Stopped learning: {listed(row['stalled'], 2)}." if row["stalled"] else ""
     target = row.get("target") or row["module"] or "the loss"
-    return Example(
-        title=row["outcome"],
-        caption=f"{row['id']}: {row['corruption']} at {row['site']} in {target}. "
-        f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}",
-        first_step=row["step"],
-        losses=row["losses"],
-        clean=band.twin.losses,
-        width=band.step_width,
+    caption = (
+        f"{row['id']}: {row['corruption']} at {row['site']} in {target}. "
+        f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}"
     )
+    return Example(row["outcome"], caption, row["step"], row["losses"], band.twin.losses, band.step_width)
 
 
 def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
@@ -266,6 +248,7 @@ def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
         )
     yield Section(
         title="Step trials",
+        columns=["trials"],
         shares=_share_table({"trials": outcomes}, ("harmless", "harmful")),
         findings=findings,
         heat_maps=list(_heat_maps(folder, tally, "step", "harmless", "Harmful")),

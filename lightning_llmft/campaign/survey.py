@@ -11,8 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.imports import resolve
-from lightning_llmft.campaign.plan import values_of
+from lightning_llmft.campaign.plan import resolve, values_of
 from lightning_llmft.campaign.plan_checks import refusal
 from lightning_llmft.campaign.trial_runner import TrialRunner
 from lightning_llmft.campaign.trials import Target
@@ -57,11 +56,8 @@ class _Survey(Callback):
             trainer.should_stop = True
             self.digest = digest(trainer)
             moments = Fault(step=0, site="optimizer_state")
-            self.stateful = {
-                id(weight)
-                for weight in pl_module.parameters()
-                if optimizer_tensors(moments, weight, trainer.optimizers)
-            }
+            weights, optimizers = pl_module.parameters(), trainer.optimizers
+            self.stateful = {id(weight) for weight in weights if optimizer_tensors(moments, weight, optimizers)}
             slots = TrainingState(pl_module, lambda: trainer.optimizers).slots()
             self.state_bytes = sum(slot.tensor.numel() * slot.tensor.element_size() for slot in slots.values())
 
@@ -77,7 +73,8 @@ def survey(runner: TrialRunner) -> dict[str, Any]:
         if len(seen.seconds) < _STEPS:
             raise ConfigurationError(f"the recipe stopped its own fit after {len(seen.seconds)} steps")
         if not surveys:
-            targets, size = _targets(module, seen, plan.faults.modules, problems), _size(module)
+            targets = _targets(module, seen, plan.faults.modules, problems)
+            size = sum(weight.numel() for weight in module.parameters())
         surveys.append(seen)
         if plan.full_trials:
             try:
@@ -104,22 +101,17 @@ def survey(runner: TrialRunner) -> dict[str, Any]:
     }
 
 
-def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
-
-
 def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: list[str]) -> list[Target] | None:
     """A pattern selects the layers that match it, and those inside a module that does."""
     modules = {plain_name(name): module for name, module in model.named_modules()}
     prefixes: list[str] = [] if patterns else [""]
-    unmatched = []
+    known = len(problems)
     for pattern in patterns:
         try:
             prefixes += [f"{name}." for name in matching(filter(None, modules), pattern, "`faults.modules`")]
         except ConfigurationError as error:
-            unmatched.append(str(error).rstrip("."))
-    if unmatched:
-        problems += unmatched
+            problems.append(str(error).rstrip("."))
+    if len(problems) > known:
         return None
     targets = []
     counted: set[int] = set()

@@ -41,9 +41,8 @@ class _Table(NamedTuple):
 
 def train(runs: Sequence[Run]) -> Model:
     table = _table(runs)
-    return Model(
-        _fit(table, np.ones(len(table.faulty), dtype=bool)).model_to_string(), _clean_scores(table), _card(runs)
-    )
+    trees = _fit(table, np.ones(len(table.faulty), dtype=bool))
+    return Model(trees.model_to_string(), _clean_scores(table), _card(runs))
 
 
 def _examples(run: Run) -> tuple[list[Pass], list[Pass]]:

@@ -16,10 +16,8 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_llmft import DualRecovery, FaultDetector
 from lightning_llmft.arguments import suggestion
-from lightning_llmft.campaign.feed import Feed, seed_generators
-from lightning_llmft.campaign.imports import build
-from lightning_llmft.campaign.plan import METRIC, Plan
-from lightning_llmft.campaign.recipe import PlainModel, Start
+from lightning_llmft.campaign.plan import METRIC, Plan, build
+from lightning_llmft.campaign.recipe import Feed, PlainModel, Start, seed_generators
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.lightning.data import BatchDraw
 

@@ -1,14 +1,12 @@
 """Which fault each trial gets. That follows from the plan and the trial's id alone."""
 
-import functools
 import glob
 import random
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lightning_llmft.campaign.imports import resolve
-from lightning_llmft.campaign.plan import STEP_SITES, STEP_SPREAD, Choices, Plan
+from lightning_llmft.campaign.plan import STEP_SITES, STEP_SPREAD, Choices, Plan, resolve
 from lightning_llmft.faults.fault import BIT_CORRUPTIONS, CORRUPTIONS, MODULE_SITES, Fault, Flip
 
 # Ends the id of a pair's second half, while it is on its way.
@@ -70,16 +68,8 @@ class Trial:
             options["parameter"] = glob.escape(self.parameter)
         elif self.module is not None:
             options["module"] = glob.escape(self.module)
-        corruption = self.corruption if self.corruption in CORRUPTIONS else resolve(self.corruption)
-        return Fault(
-            step=self.step,
-            site=self.site,
-            corruption=corruption,
-            region=self.region,
-            count=self.count,
-            kind=self.kind,
-            **options,
-        )
+        options["corruption"] = self.corruption if self.corruption in CORRUPTIONS else resolve(self.corruption)
+        return Fault(step=self.step, site=self.site, region=self.region, count=self.count, kind=self.kind, **options)
 
     def columns(self) -> dict[str, Any]:
         # As text, so that the column has one type.
@@ -99,7 +89,8 @@ def flip_columns(flips: list[Flip]) -> dict[str, Any]:
 
 class Trials:
     def __init__(self, plan: Plan, targets: list[Target]) -> None:
-        self._plan, self._targets = plan, targets
+        self._plan = plan
+        self._offering = {site: [one for one in targets if one.offers(site)] for site, _ in plan.faults.sites}
         self.counts = {"step": plan.step_trials, "full": plan.full_trials}
         faults = plan.faults
         # Taken in turn, not drawn, so that the shares are exact. Each group needs clean runs of its own.
@@ -130,12 +121,12 @@ class Trials:
         kind, _, number = trial_id.partition("-")
         faults, generator = self._plan.faults, random.Random(f"{self._plan.seed}/{trial_id}")
 
-        def draw(choices: Choices) -> Any:
+        def draw(choices: Choices[Any]) -> Any:
             return generator.choices(*zip(*choices, strict=True))[0]
 
         precision, phase = self.group_of(trial_id)
         site = draw([choice for choice in faults.sites if kind == "full" or choice[0] in STEP_SITES])
-        target = None if site == "loss" else generator.choice(self._offering(site))
+        target = None if site == "loss" else generator.choice(self._offering[site])
         corruption = draw(faults.corruptions)
         by_bit = corruption in BIT_CORRUPTIONS
         return Trial(
@@ -155,7 +146,3 @@ class Trials:
             kind=draw(faults.kinds),
             seed=generator.getrandbits(31),
         )
-
-    @functools.cache  # noqa: B019  (a process makes one or two of these objects)
-    def _offering(self, site: str) -> list[Target]:
-        return [target for target in self._targets if target.offers(site)]

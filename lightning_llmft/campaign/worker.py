@@ -16,18 +16,16 @@ from typing import Any
 
 import torch
 
-from lightning_llmft.arguments import Problems
 from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.folder import Folder, clean_unit
 from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
-from lightning_llmft.campaign.imports import check_imports
 from lightning_llmft.campaign.plan import Plan
-from lightning_llmft.campaign.plan_checks import refusal
+from lightning_llmft.campaign.plan_checks import import_problems, refusal
 from lightning_llmft.campaign.pool import receive, send
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
-from lightning_llmft.campaign.trials import PROTECTED, Trials
+from lightning_llmft.campaign.trials import PROTECTED
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 
 
@@ -35,34 +33,29 @@ class Worker:
     def __init__(self, connection: Connection, plan: Plan, folder: Folder, device: str) -> None:
         self._connection = connection
         self._plan, self._folder, self._device = plan, folder, device
-        self._band = functools.cache(folder.band)
+        self._band, self._trials = functools.cache(folder.band), functools.cache(folder.trials)
 
     @functools.cached_property
     def _runner(self) -> TrialRunner:
-        check_imports(self._plan, problems := Problems("The plan"))
-        if problems.found:
-            raise refusal(problems.found)
+        if problems := list(import_problems(self._plan)):
+            raise refusal(problems)
         runner = TrialRunner(self._plan, self._device, self._folder.scratch)
         # What is left stays for good, and collections between runs need not walk it.
         gc.collect()
         gc.freeze()
         return runner
 
-    @functools.cached_property
-    def _trials(self) -> Trials:
-        return self._folder.trials()
-
     def run(self, units: list[str]) -> None:
         runner, kind = self._runner, units[0].partition("-")[0]
         if kind == "step":
-            trials = [self._trials[unit] for unit in units]
+            trials = [self._trials()[unit] for unit in units]
             precision, phase = trials[0].precision, trials[0].phase
             expected = self._folder.prepared(clean_unit(precision))["digests"].get(str(phase))
             step_trials(runner, trials, self._fork(precision, phase), self._running, expected)
             return
         for unit in units:
             if kind == "full":
-                trial = self._trials[unit.removesuffix(PROTECTED)]
+                trial = self._trials()[unit.removesuffix(PROTECTED)]
                 fork, band = self._fork(trial.precision, trial.phase), self._band(trial.precision, trial.phase)
                 with self._running(unit) as columns:
                     columns.update(full_trial(runner, trial, fork, band, protected=unit != trial.id))
@@ -74,7 +67,7 @@ class Worker:
         if kind == "survey":
             return survey(self._runner)
         if kind == "clean":
-            groups = self._trials.groups("step") + self._trials.groups("full")
+            groups = self._trials().groups("step") + self._trials().groups("full")
             phases = sorted({phase for precision, phase in groups if precision == rest})
             return clean_run(self._runner, rest, phases, self._folder.clean)
         precision, phase, number = rest.rsplit("-", 2)
@@ -124,12 +117,10 @@ def main() -> None:
         units = receive(connection)["units"]
         try:
             worker.run(units)
-        except FailedBeforeFault as error:
-            traceback.print_exc()
-            send(connection, _describe(error.__cause__ or error) | {"before_fault": True})
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            send(connection, _describe(error))
+            before_fault = isinstance(error, FailedBeforeFault)
+            send(connection, _describe((before_fault and error.__cause__) or error) | {"before_fault": before_fault})
         else:
             send(connection, {"finished": True})
 

@@ -42,15 +42,14 @@ def _profile(arguments: argparse.Namespace) -> None:
     from lightning_llmft.abft.roofline import measure_roofline
     from lightning_llmft.abft.survey import survey
     from lightning_llmft.finetune.pretrained import cache_argument, load_model
-    from lightning_llmft.reports.figures import Point, draw_roofline
+    from lightning_llmft.reports.figures import draw_roofline
 
     try:
         device = torch.empty(1, device=arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ConfigurationError(
-            f"`--device` {arguments.device!r} cannot be used: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise ConfigurationError(f"`--device` {arguments.device!r} cannot be used: {cause}") from error
     dtype, model = getattr(torch, _DTYPES[arguments.precision]), load_model(arguments.model)
     if arguments.tokens >= (context := getattr(model.config, "max_position_embeddings", math.inf)):
         raise ConfigurationError(f"`--tokens` must be below {context}, the most that this model reads.")
@@ -67,10 +66,8 @@ def _profile(arguments: argparse.Namespace) -> None:
         "decode": lambda: model(prompt[:, -1:], **{cache_argument(model): state["cache"]}),
     }
     profiles, unchecked = survey(model, phases, tune=arguments.tune)
-    roofline, title = (
-        measure_roofline(device, dtype),
-        f"{printable(arguments.model)} in {arguments.precision} on {device}",
-    )
+    roofline = measure_roofline(device, dtype)
+    title = f"{printable(arguments.model)} in {arguments.precision} on {device}"
     print(
         f"{title}: {roofline.compute / 1e9:,.0f} GFLOP/s and {roofline.bandwidth / 1e9:,.0f} GB/s, so a product below "
         f"{roofline.ridge:.3g} operations a byte waits for memory."
@@ -80,12 +77,7 @@ def _profile(arguments: argparse.Namespace) -> None:
     if unchecked:
         shares = listed((f"{printable(name)} {share:.1%}" for name, share in unchecked.items()), 8)
         print(f"\nUnchecked, of prefill's arithmetic: {shares}.")
-    points = [
-        Point(phase, one.scheme, one.intensity, 2 * one.rows * one.count * one.depth / one.seconds)
-        for phase, layers in profiles.items()
-        for one in layers
-    ]
-    draw_roofline(folder / "roofline.png", title, roofline.compute, roofline.bandwidth, points)
+    draw_roofline(folder / "roofline.png", title, roofline, profiles)
     print(f"The roofline is in {folder / 'roofline.png'}")
 
 

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.arguments import Problems, file_errors, user_path
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.documents import replace_file
 from lightning_llmft.text import counted, listed, printable
 
 if TYPE_CHECKING:  # the campaign package imports PyTorch, which --help should not wait for
@@ -33,7 +34,6 @@ def run(argv: list[str]) -> int:
 
 
 def _train(campaigns: list[str], out: Path) -> None:
-    from lightning_llmft.campaign.folder import replace_file
     from lightning_llmft.campaign.passes import read_runs
     from lightning_llmft.campaign.training import train
 
@@ -42,11 +42,9 @@ def _train(campaigns: list[str], out: Path) -> None:
     runs = read_runs(campaigns)
     _say_what_is_left_out(runs)
     model = train(runs)
-    try:
+    with file_errors(f"Cannot write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_file(out, model.text().encode())
-    except OSError as error:
-        raise ConfigurationError(f"Cannot write {out}: {error.strerror}.") from None
     clean, harmful = (sum(run[key] for run in model.card["runs"]) for key in ("clean_steps", "harmful_faults"))
     print(f"Wrote {out}, from {counted(clean, 'clean step')} and {counted(harmful, 'finite harmful fault')}.")
     print("Check it with `llmft detector evaluate --model`, on campaigns that it has not seen.")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -29,6 +30,8 @@ from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.integrations.lightning.restarts import ChosenStart
 from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
+
+_LATE_COMPLAINTS = "`val_check_interval`|only supported on CUDA"
 
 
 def run(argv: list[str]) -> int:
@@ -140,14 +143,10 @@ class _RecipeCLI(LightningCLI):
         trainer.callbacks.append(start)  # type: ignore[attr-defined]
         try:
             trainer.fit(self.model, self.datamodule, weights_only=True)
-        except (MisconfigurationException, ValueError) as error:
-            # Lightning checks some settings only once it has the data, and one with a bare ValueError.
-            if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
+        except (MisconfigurationException, ValueError, RuntimeError) as error:
+            # Lightning checks some settings only once it has the data, and two with a bare error.
+            if isinstance(error, MisconfigurationException) or re.search(_LATE_COMPLAINTS, str(error)):
                 raise ConfigurationError(f"trainer: {str(error).strip()}") from error
-            raise
-        except RuntimeError as error:
-            if "only supported on CUDA" in str(error):
-                raise ConfigurationError(f"trainer: {error}") from error
             raise
         # Under its name only once it is whole, since it marks the run as finished.
         self.model.save_pretrained(self.folder / "model.partial")

@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.arguments import Problems, file_errors, user_path
 from lightning_llmft.cli import io_advice
 from lightning_llmft.cli.output import new_run_folder, plain_warnings
 from lightning_llmft.errors import ConfigurationError
@@ -18,7 +18,6 @@ from lightning_llmft.io.comparison import Figure, compare
 from lightning_llmft.io.schema import SIZE_NAMES, Run, Traffic
 from lightning_llmft.io.sources import Study, kind_of, load
 from lightning_llmft.reports.io_tables import as_text, io_page
-from lightning_llmft.reports.page import render
 from lightning_llmft.text import printable, say
 
 REPORT_FORMAT, REPORT_VERSION = "lightning-llmft io report", 1
@@ -87,20 +86,16 @@ def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
     for target in filter(None, (html, data)):
         if user_path(target).is_file() and kind_of(user_path(target)):
             raise ConfigurationError(f"{target} is a profile or a trace. Write the report to another file.")
-    _write(html, render(page))
+    _write(html, page.html())
     if data:
         _write(data, json.dumps(_document(study, figures), indent=1) + "\n")
     print(f"{as_text(page)}\nThe page is in {html}", flush=True)
 
 
 def _write(path: Path, text: str) -> None:
-    try:
+    with file_errors(f"Cannot write {path}", "Name another with --html or --json."):
         user_path(path).parent.mkdir(parents=True, exist_ok=True)
         user_path(path).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise ConfigurationError(
-            f"Cannot write {path}: {error.strerror}. Name another with --html or --json."
-        ) from error
 
 
 def _document(study: Study, figures: list[Figure]) -> dict[str, object]:

@@ -3,13 +3,12 @@
 import argparse
 import math
 import statistics
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.io.advice import Level, Plan, plan, read_failures
+from lightning_llmft.io.advice import Level, plan, read_failures
 from lightning_llmft.io.sources import load
 from lightning_llmft.text import aligned, counted, duration
 
@@ -45,9 +44,8 @@ def advise(arguments: argparse.Namespace) -> None:
             problems.integer("--nodes", count, 1, maximum=1e9)
         given = arguments.crash_hours, arguments.fault_hours, arguments.events
         problems.require(any(one is not None for one in given), "give --crash-hours, --fault-hours or --events")
-    profiles = [
-        run.profile for run in load(arguments.paths, ("profiler",)).runs if run.profile and run.profile["steps"]
-    ]
+    runs = load(arguments.paths, ("profiler",)).runs
+    profiles = [run.profile for run in runs if run.profile and run.profile["steps"]]
     if arguments.paths and not profiles:
         raise ConfigurationError("There is no IOProfiler's profile with a completed step in those paths.")
     costs = {name: _cost(name, getattr(arguments, f"{name}_seconds"), profiles) for name in _COSTS}
@@ -61,33 +59,22 @@ def advise(arguments: argparse.Namespace) -> None:
     if crashes and arguments.restart_seconds is None:
         lasts = "last as long as `setup` did" if profiles else "cost nothing"
         notes.append(f"A restart is taken to {lasts}. Give its time, with the queue, as --restart-seconds.")
-    if not all(
-        profile.get("complete") or len(profile.get("ranks", ())) == profile.get("world_size") for profile in profiles
-    ):
+    if not all(one.get("complete") or len(one.get("ranks", ())) == one.get("world_size") for one in profiles):
         notes.append("A profile lacks some of its ranks, so the job may have more nodes. Name the whole folder.")
-    if (
-        faults
-        and arguments.snapshot_seconds is None
-        and all(one["phases"]["snapshot"]["count"] < 2 for one in profiles)
-    ):
+    snapshots = max((profile["phases"]["snapshot"]["count"] for profile in profiles), default=0)
+    if faults and arguments.snapshot_seconds is None and snapshots < 2:
         notes.append("Only the first snapshot was measured, which lacks the optimizer's state. Profile a longer run.")
     print("Costs: " + ", ".join(f"{name} {seconds:.3g} s" for name, seconds in costs.items() if seconds) + ".\n")
     nodes = max((profile["nodes"] for profile in profiles), default=1) or 1
     rows = [["nodes", "between faults", "between crashes", "snapshot every", "checkpoint every", "useful time"]]
     for count in dict.fromkeys([nodes, *(arguments.nodes or (8 * nodes, 64 * nodes, 512 * nodes))]):
-        levels = [
-            one and replace(one, between_failures=one.between_failures * nodes / count) for one in (faults, crashes)
-        ]
-        rows.append(
-            [f"{count:,}{' (this job)' * (count == nodes)}", *_cells(step, levels, plan(step, levels[0], levels[1]))]
-        )
+        label = f"{count:,}{' (this job)' * (count == nodes)}"
+        rows.append([label, *_cells(step, faults and faults.on(count / nodes), crashes and crashes.on(count / nodes))])
     print(f"{aligned(rows)}\n")
     intervals = [_interval(name, profiles) for name in ("snapshot", "checkpoint")]
     if all(interval or not level for interval, level in zip(intervals, (faults, crashes), strict=True)):
         print(f"At the profiled run's intervals, {plan(step, faults, crashes, *intervals).useful_share:.1%} is useful.")
-    print(
-        "\n".join([*notes, "More nodes are taken to fail in proportion, with the same cost of a step and of a save."])
-    )
+    print(*notes, "More nodes are taken to fail in proportion, with the same cost of a step and of a save.", sep="\n")
 
 
 def _cost(name: str, given: float | None, profiles: list[dict[str, Any]]) -> float | None:
@@ -131,8 +118,9 @@ def _level(
     return None if hours is None or cost is None else Level(hours * _HOUR, cost, recovery or 0.0)
 
 
-def _cells(step: float, levels: list[Level | None], best: Plan) -> list[str]:
-    means = [_span(level.between_failures) if level else "–" for level in levels]
+def _cells(step: float, faults: Level | None, crashes: Level | None) -> list[str]:
+    best = plan(step, faults, crashes)
+    means = [_span(level.between_failures) if level else "–" for level in (faults, crashes)]
     intervals = [f"{counted(steps, 'step')} ({_span(steps * step)})" if steps else "–" for steps in best[:2]]
     return [*means, *intervals, f"{best.useful_share:.1%}"]
 

@@ -1,18 +1,13 @@
 """The size of the job, as torchrun, `fabric run`, `accelerate launch` or srun has started it."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_llmft.errors import ConfigurationError
 
 
-class Launch(NamedTuple):
-    nodes: int
-    devices: int
-
-
-def launched_as() -> Launch | None:
-    """``None`` where no launcher has started several processes. The Trainer would ignore one that has."""
+def launched_as() -> dict[str, int]:
+    """The Trainer's sizes, if a launcher has started several processes. On its own it would ignore that."""
     environment = os.environ
     if "LOCAL_WORLD_SIZE" in environment:
         ranks, devices = int(environment.get("WORLD_SIZE", 1)), int(environment["LOCAL_WORLD_SIZE"])
@@ -20,28 +15,24 @@ def launched_as() -> Launch | None:
         ranks = int(environment["SLURM_STEP_NUM_TASKS"])
         devices = -(-ranks // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
     else:
-        return None
+        return {}
     if ranks % devices:
         raise ConfigurationError(f"The launcher has started {ranks} processes, which are not equally many a node.")
-    return Launch(ranks // devices, devices) if ranks > 1 else None
+    return {"devices": devices, "num_nodes": ranks // devices} if ranks > 1 else {}
 
 
 def fit_to_launcher(trainer: Any) -> None:
     """Sets the sizes in the `trainer` section of a config."""
-    if launch := launched_as():
-        for key, size in (("devices", launch.devices), ("num_nodes", launch.nodes)):
-            given = getattr(trainer, key)
-            if (len(given) if isinstance(given, list) else given) in (size, str(size)):
-                continue
+    for key, size in launched_as().items():
+        given = getattr(trainer, key)
+        if (len(given) if isinstance(given, list) else given) not in (size, str(size)):
             if given not in (1, -1, "1", "-1", "auto"):
                 raise ConfigurationError(f"`trainer.{key}` is {given}, but the launcher has {size}. Leave it out.")
             setattr(trainer, key, size)
     # The launcher's flags reach a script as variables, which only Fabric reads.
-    for key, variable, default in (("accelerator", "LT_ACCELERATOR", "auto"), ("precision", "LT_PRECISION", None)):
-        if getattr(trainer, key) == default and variable in os.environ:
-            setattr(trainer, key, os.environ[variable])
-    if trainer.strategy == "auto":
-        trainer.strategy = os.environ.get("LT_STRATEGY", "auto")
+    for key, default in {"accelerator": "auto", "precision": None, "strategy": "auto"}.items():
+        if getattr(trainer, key) == default:
+            setattr(trainer, key, os.environ.get(f"LT_{key.upper()}", default))
     if getattr(trainer.strategy, "class_path", "").endswith("ModelParallelStrategy"):
         # Lightning's default is tensor parallelism within each node, which CausalLM has no plan for.
         sizes = trainer.strategy.init_args
@@ -55,4 +46,4 @@ def fit_to_launcher(trainer: Any) -> None:
 
 def is_child_of_lightning() -> bool:
     """Lightning kills rank 0 when one of the ranks that it has started fails, and the exit code with it."""
-    return launched_as() is None and os.environ.get("LOCAL_RANK", "0") != "0"
+    return not launched_as() and os.environ.get("LOCAL_RANK", "0") != "0"

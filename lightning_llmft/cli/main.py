@@ -7,37 +7,24 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import NamedTuple
 
+from lightning_llmft.arguments import install_hint
 from lightning_llmft.errors import ConfigurationError, LLMFTError
 
-
-class _Command(NamedTuple):
-    module: str  # has run(argv) -> int, and is imported only when chosen
-    help: str
-    extra: str | None = None
-
-
+# Each is a module here with run(argv) -> int, which is imported only when chosen.
 _COMMANDS = {
-    "abft": _Command("lightning_llmft.cli.abft", "profile checksummed matrix products on a model", extra="recipes"),
-    "campaign": _Command("lightning_llmft.cli.campaign", "inject many faults into a recipe, and report how it fails"),
-    "demo": _Command(
-        "lightning_llmft.cli.demo",
-        "fine-tune three times: clean, with faults, and with faults and protection",
-        extra="recipes",
-    ),
-    "detector": _Command("lightning_llmft.cli.detector", "train or evaluate a detector model on campaigns"),
-    "fit": _Command("lightning_llmft.cli.fit", "fine-tune a language model from a recipe", extra="recipes"),
-    "io": _Command("lightning_llmft.cli.io", "trace a job's I/O, compare the tools, and advise on checkpoints"),
-    "strikes": _Command("lightning_llmft.cli.strikes", "list the devices that had faults, and the hosts to exclude"),
+    "abft": "profile checksummed matrix products on a model",
+    "campaign": "inject many faults into a recipe, and report how it fails",
+    "demo": "fine-tune three times: clean, with faults, and with faults and protection",
+    "detector": "train or evaluate a detector model on campaigns",
+    "fit": "fine-tune a language model from a recipe",
+    "io": "trace a job's I/O, compare the tools, and advise on checkpoints",
+    "strikes": "list the devices that had faults, and the hosts to exclude",
 }
-
+_NEED_RECIPES = ("abft", "demo", "fit")
+# What the recipes extra in pyproject.toml installs.
+_RECIPES = ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib", "torchdata")
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
-
-# The modules that each extra in pyproject.toml installs.
-_EXTRAS = {
-    "recipes": ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib", "torchdata")
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,8 +39,10 @@ def main(argv: list[str] | None = None) -> int:
         if name is None:
             parser.print_help(sys.stderr)
             return 2
-        _require_extra(name)
-        return import_module(_COMMANDS[name].module).run(argv[1:])
+        if name in _NEED_RECIPES and (missing := ", ".join(one for one in _RECIPES if find_spec(one) is None)):
+            hint = install_hint("recipes")
+            raise ConfigurationError(f"`llmft {name}` needs the recipes extra (not installed: {missing}). {hint}")
+        return import_module(f"lightning_llmft.cli.{name}").run(argv[1:])
     except LLMFTError as error:
         print(f"llmft: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigurationError) else getattr(error, "exit_code", 1)
@@ -78,15 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"llmft {version('lightning-llmft')}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        commands.add_parser(name, help=command.help)
+    for name, purpose in _COMMANDS.items():
+        commands.add_parser(name, help=purpose)
     return parser
-
-
-def _require_extra(name: str) -> None:
-    extra = _COMMANDS[name].extra
-    if extra and (missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]):
-        raise ConfigurationError(
-            f"`llmft {name}` needs the {extra} extra (not installed: {', '.join(missing)}). "
-            f'In a clone of the project, run: pip install ".[{extra}]"'
-        )

@@ -3,10 +3,11 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_llmft.errors import ConfigurationError, LLMFTWarning
+from lightning_llmft.arguments import file_errors
+from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.text import printable, say
 
 # Lightning's advice about things that the commands do on purpose.
@@ -26,18 +27,14 @@ def run_numbers(out: Path) -> list[int]:
 
 def new_run_folder(out: Path) -> Path:
     """Makes the next ``version_N`` in ``out``."""
-    try:
+    with file_errors(f"`out`: cannot make a folder in {out}"):
         out.mkdir(parents=True, exist_ok=True)
         number = max(run_numbers(out), default=-1) + 1
         while True:
-            folder = out / f"version_{number}"
-            try:
-                folder.mkdir()
+            with suppress(FileExistsError):  # another run started at the same moment
+                (folder := out / f"version_{number}").mkdir()
                 return folder
-            except FileExistsError:  # Another run started at the same moment.
-                number += 1
-    except OSError as error:
-        raise ConfigurationError(f"`out`: cannot make a folder in {out}: {error.strerror}.") from error
+            number += 1
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import yaml
 
 from lightning_llmft.cli.output import run_numbers
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.documents import replace_file
 from lightning_llmft.recovery.checkpoints import find_checkpoints, newest_good
 from lightning_llmft.text import say
 
@@ -17,10 +18,7 @@ _NOTE, _NOTE_VERSION = "run.json", 1
 
 def note_run(run: Path, data: str, *, finished: bool) -> None:
     """What the config cannot tell: a data file may be rewritten, and the model moved away."""
-    (partial := run / f"{_NOTE}.partial").write_text(
-        json.dumps({"version": _NOTE_VERSION, "data": data, "finished": finished})
-    )
-    partial.replace(run / _NOTE)
+    replace_file(run / _NOTE, json.dumps({"version": _NOTE_VERSION, "data": data, "finished": finished}).encode())
 
 
 def _note_of(run: Path) -> dict[str, Any]:

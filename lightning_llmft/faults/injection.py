@@ -14,7 +14,7 @@ from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.faults import targets
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
 from lightning_llmft.faults.strike import Strike
-from lightning_llmft.faults.tap import close_tap, open_tap, strike_product, tap
+from lightning_llmft.faults.tap import open_tap, strike_product, tap
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.modules import compiled_modules, with_main_output
 from lightning_llmft.pytorch.parallelism import Parallelism, on_own_gradient, put_first
@@ -49,9 +49,8 @@ class Injection:
         self._model = model
         self._optimizers = optimizers
         self._parallelism, self._collectives = parallelism, collectives
-        self.struck = {flip.fault for flip in earlier}
         active = {index: fault for index, fault in enumerate(faults) if fault.site in sites}
-        self.struck.update(index for index in range(len(faults)) if index not in active)
+        self.struck = {flip.fault for flip in earlier} | (set(range(len(faults))) - active.keys())
         self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
@@ -88,8 +87,7 @@ class Injection:
             torch.compiler.reset()
             self._hooks.callback(torch.compiler.reset)
         for name, module in tapped.items():
-            key = open_tap(functools.partial(self._at_module, name))
-            self._hooks.callback(close_tap, key)
+            key = open_tap(functools.partial(self._at_module, name), self._hooks)
             self._hooks.callback(module.register_forward_hook(self._output_hook(name, module, key)).remove)
         for optimizer in self._optimizers:
             self._hooks.callback(optimizer.register_step_post_hook(self._after_update).remove)
@@ -102,7 +100,7 @@ class Injection:
         self._micro_batch = self._micro_batch + 1 if step == self._step else 0
         self._attempt = -1
         if step != self._step:
-            self._strikes = [strike for strike in self._strikes if _lasts(strike)]
+            self._strikes = [strike for strike in self._strikes if strike.fault.kind != "transient"]
             known = {strike.index for strike in self._strikes if strike.step == step}
             self._strikes += [
                 self._new_strike(index, step)
@@ -165,8 +163,9 @@ class Injection:
                     f"Fault ({strike.fault}) cannot strike: the compiled model did not call the hook on "
                     f"{strike.target}. Choose a module that this step runs, or inject without torch.compile."
                 )
-        for strike in self._due_at("loss") if loss is not None else []:
-            assert loss is not None
+        if loss is None:
+            return None
+        for strike in self._due_at("loss"):
             loss = loss.clone()
             strike.target = "loss"
             self._flip(strike, loss, "loss")
@@ -271,24 +270,12 @@ class Injection:
             self._strike_stored(strike)
 
     def _flip(self, strike: Strike, tensor: Tensor, target: str) -> None:
-        place: dict[str, Any] = {
-            "fault": strike.index,
-            "step": self._step,
-            "micro_batch": self._micro_batch,
-            "attempt": self._attempt,
-            "site": strike.fault.site,
-            "rank": strike.rank,
-            "target": target,
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-        }
-        changes = strike.corrupt(tensor._values() if tensor.is_sparse else tensor)
-        if changes:
+        if changes := strike.corrupt(tensor._values() if tensor.is_sparse else tensor):
             self.struck.add(strike.index)
-            self._on_flips([Flip(**place, **change._asdict()) for change in changes])
-
-
-def _lasts(strike: Strike) -> bool:
-    return strike.fault.kind != "transient"
+            when: dict[str, Any] = {"step": self._step, "micro_batch": self._micro_batch, "attempt": self._attempt}
+            flip = functools.partial(Flip, fault=strike.index, site=strike.fault.site, rank=strike.rank, target=target)
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            self._on_flips([flip(dtype=dtype, **when, **change._asdict()) for change in changes])
 
 
 def _part_of(weight: Tensor) -> Tensor:

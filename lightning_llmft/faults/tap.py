@@ -17,14 +17,11 @@ _listeners: dict[int, Listener] = {}
 _keys = itertools.count()
 
 
-def open_tap(listener: Listener) -> int:
-    key = next(_keys)
-    _listeners[key] = listener
+def open_tap(listener: Listener, hooks: ExitStack) -> int:
+    """Returns the key for ``tap``, which reaches ``listener`` until ``hooks`` is closed."""
+    _listeners[key := next(_keys)] = listener
+    hooks.callback(_listeners.pop, key)
     return key
-
-
-def close_tap(key: int) -> None:
-    del _listeners[key]
 
 
 @torch.library.custom_op("lightning_llmft::tap", mutates_args=())

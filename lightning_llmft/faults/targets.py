@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.faults.fault import Fault
+from lightning_llmft.faults.fault import MODULE_SITES, Fault
 from lightning_llmft.pytorch.modules import is_layer, matching, plain_name
 from lightning_llmft.pytorch.products import is_product
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
@@ -17,7 +19,13 @@ def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
         return {name: module for name, module in modules.items() if is_layer(module)}
     found = {name: modules[name] for name in matching(modules, fault.module, "Fault: `module`")}
     # Containers such as ModuleList are never called, so they have no output to strike.
-    return found if fault.site not in ("activation", "activation_grad") else _called(found, fault)
+    never_called = _CONTAINERS if fault.site in MODULE_SITES else ()
+    if called := {name: module for name, module in found.items() if not isinstance(module, never_called)}:
+        return called
+    raise ConfigurationError(
+        f"Fault: `module` {fault.module!r} matches only containers, which have no output. "
+        f"Name a module inside, as in {f'{fault.module}.*'!r}."
+    )
 
 
 def products_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
@@ -29,16 +37,6 @@ def products_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
     if not layers:
         raise ConfigurationError(f"Fault ({fault}): there is no nn.Linear or Conv1D to strike.")
     return layers
-
-
-def _called(modules: dict[str, nn.Module], fault: Fault) -> dict[str, nn.Module]:
-    containers = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
-    if called := {name: module for name, module in modules.items() if not isinstance(module, containers)}:
-        return called
-    raise ConfigurationError(
-        f"Fault: `module` {fault.module!r} matches only containers, which have no output. "
-        f"Name a module inside, as in {f'{fault.module}.*'!r}."
-    )
 
 
 def parameters_for(fault: Fault, model: nn.Module) -> dict[str, Tensor]:

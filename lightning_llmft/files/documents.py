@@ -1,8 +1,10 @@
-"""Small versioned JSON files."""
+"""Small files that are written whole or not at all, and the versioned JSON in them."""
 
 import gzip
 import json
+import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,16 @@ from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.text import byte_size
 
 LARGEST_DOCUMENT = 100_000_000
+
+
+def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:

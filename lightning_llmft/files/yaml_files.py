@@ -1,59 +1,81 @@
 """YAML files as people save them and mean them."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.files.decoding import decode
+from lightning_llmft.files.decoding import read_text
 
-LARGEST_FILE = 1_000_000
 # Aliases can blow a short file up to any size.
 MOST_VALUES, DEEPEST = 100_000, 32
-
+TOO_LARGE = (
+    f"it is too large or too deeply nested: the limits are {MOST_VALUES:,} values and {DEEPEST} levels, "
+    "and no alias may refer to itself"
+)
+_MOST_MIB = 1
 _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
     """Reads numbers as people mean them: 1e-4 is one, 010 is ten, and 1:30:00 or a date is text."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
 
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$", re.ASCII), list("-+0123456789"))
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$", re.ASCII), list("-+.0123456789")
-)
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"(?a)[-+]?\d+(_\d+)*$"), None)
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"(?a)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), None)
 _Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
 
 
 def read_yaml(path: Path, noun: str) -> Any:
-    with _explained(path, noun):
-        _require_small(text := _text_of(path))
+    text = read_text(path, _MOST_MIB)
+    try:
+        _keys(text)  # checks the size before anything is built
         return yaml.load(text, _Loader)
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        problem = f", line {line}, holds a control character"
+    except yaml.MarkedYAMLError as error:
+        problem = f", line {error.problem_mark.line + 1}: {error.problem}" if error.problem_mark else f": {error}"
+        if "alias" in f"{error.context} {error.problem}":
+            problem += '. Put a pattern that starts with * in quotes, as in "*.mlp"'
+        elif "\\t" in str(error.problem):
+            problem += ". Indent with spaces, not tabs"
+    except KeyError as error:
+        problem = f": {error} does not fit its !! tag"
+    except (ValueError, RecursionError) as error:
+        problem = f" cannot be read: {TOO_LARGE if isinstance(error, RecursionError) else error}"
+    raise ConfigurationError(f"The {noun} {path}{problem}.")
 
 
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        raw = file.read(LARGEST_FILE + 1)
-    if len(raw) > LARGEST_FILE:
-        raise ValueError("it is over the limit of 1 MB")
-    return decode(raw, path)
+def _keys(text: str) -> list[tuple[str, int]]:
+    """Every key, after those above it, with its line. Refuses a repeated key, and a document beyond the limits."""
+    keys, budget = [], iter(range(MOST_VALUES))
+
+    def visit(node: yaml.Node | None, above: str, depth: int) -> None:
+        if next(budget, None) is None or depth > DEEPEST:
+            raise ValueError(TOO_LARGE)
+        for item in node.value if isinstance(node, yaml.SequenceNode) else ():
+            visit(item, above, depth + 1)
+        seen = set()
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a list or a mapping cannot be a key", problem_mark=key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+            keys.append((above + key.value, key.start_mark.line + 1))
+            visit(value, f"{above}{key.value}.", depth + 1)
+
+    visit(yaml.compose(text, _Loader), "", 0)
+    return keys
 
 
 @contextmanager
@@ -63,77 +85,13 @@ def naming_lines(files: Sequence[Path], overridden: Sequence[str] = ()) -> Itera
         yield
     except ConfigurationError as error:
         named = re.findall(r"[`'\"]([\w.+]+)[`'\"]", re.sub(r"(?i)did you mean \S+", "", str(error)))
-        places = {
-            f"\n{file}, line {line}, sets `{key}`.": None
-            for file in files
-            for key, line in _innermost(file, named)
-            if key not in overridden
-        }
+        endings, places = tuple(f".{name}" for name in named), []
+        for file in dict.fromkeys(files):
+            with suppress(ValueError, yaml.YAMLError):  # it has changed since
+                found = [one for one in _keys(read_text(file, _MOST_MIB)) if f".{one[0]}".endswith(endings)]
+                for key, line in dict.fromkeys(found):
+                    if key not in overridden and not any(inner.startswith(f"{key}.") for inner, _ in found):
+                        places.append(f"\n{file}, line {line}, sets `{key}`.")
         if not places:
             raise
-        raise ConfigurationError(f"{error}{''.join(list(places)[:10])}") from error.__cause__
-
-
-def _innermost(file: Path, names: list[str]) -> list[tuple[str, int]]:
-    try:
-        keys = list(_keys(yaml.compose(_text_of(file), _Loader), ""))
-    except (OSError, ValueError, yaml.YAMLError):  # it has changed since
-        return []
-    found = [(key, line) for key, line in keys if any(f".{key}".endswith(f".{name}") for name in names)]
-    return [(key, line) for key, line in found if not any(other.startswith(f"{key}.") for other, _ in found)]
-
-
-def _keys(node: yaml.Node | None, above: str) -> Iterator[tuple[str, int]]:
-    if isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            yield f"{above}{key.value}", key.start_mark.line + 1
-            yield from _keys(value, f"{above}{key.value}.")
-    elif isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _keys(item, above)
-
-
-def _require_small(text: str) -> None:
-    """From the parser's events, so that nothing is built or followed."""
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    count = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            sizes[event.anchor] = MOST_VALUES  # until it is closed, an alias to it is endless
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if count > MOST_VALUES or len(opened) > DEEPEST:
-            problem = (
-                f"it is too large or too deeply nested: the limits are {MOST_VALUES:,} values and {DEEPEST} levels"
-            )
-            problem += ", and no alias may refer to itself"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
-
-
-@contextmanager
-def _explained(path: Path, noun: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read the {noun} {path}: {error.strerror}.") from None
-    except ConfigurationError:
-        raise
-    except yaml.reader.ReaderError as error:
-        line = str(_text_of(path).count("\n", 0, error.position) + 1)
-        raise ConfigurationError(f"The {noun} {path}, line {line}, holds a control character.") from None
-    except KeyError as error:
-        raise ConfigurationError(f"The {noun} {path}: {error} does not fit its !! tag.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = ""
-        if "alias" in f"{error.context} {error.problem}":
-            hint = ' Put a pattern that starts with * in quotes, as in "*.mlp".'
-        elif "\\t" in str(error.problem):
-            hint = " Indent with spaces, not tabs."
-        raise ConfigurationError(f"The {noun} {path}{line}: {error.problem}.{hint}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigurationError(f"The {noun} {path} cannot be read: {error}.") from None
+        raise ConfigurationError(f"{error}{''.join(places[:10])}") from error.__cause__

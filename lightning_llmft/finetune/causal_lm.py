@@ -136,9 +136,8 @@ class CausalLM(LightningModule):
         if self.device.type == "cuda":
             checkpoint["random_state"]["cuda"] = torch.cuda.get_rng_state(self.device)
         if self.trainer.world_size > 1:  # batches of other lengths draw other amounts
-            checkpoint["random_states"] = Collectives(self.device, self.trainer.world_size).gather(
-                checkpoint["random_state"]
-            )
+            collectives = Collectives(self.device, self.trainer.world_size)
+            checkpoint["random_states"] = collectives.gather(checkpoint["random_state"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("hyper_parameters", {})

@@ -1,7 +1,6 @@
 """The rows of JSON Lines and CSV files, and the field names that they are recognised by."""
 
 import csv
-import difflib
 import io
 import json
 import re
@@ -9,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_llmft.arguments import suggestion
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.files.decoding import MAX_BYTES
 
 # One name is a text or a chat. Of several, the last is the response and the others make up the prompt.
 _LAYOUTS = [
@@ -29,7 +28,7 @@ _LAYOUTS = [
     ("instruction", "input", "response"),
     ("instruction", "context", "response"),
 ]
-MAX_DEPTH = 32
+MOST_MIB, MAX_DEPTH = 256, 32
 
 _GAP = re.compile(r"[\s,]*")
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
@@ -73,9 +72,7 @@ def no_layout(keys: Collection[str], fields: Sequence[str] | None) -> str:
     found = ", ".join(repr(key[:40]) for key in list(keys)[:12]) or "none"
     if fields:
         missing = next(name for name in fields if field_key(name) not in keys)
-        near = difflib.get_close_matches(field_key(missing), keys, n=1)
-        hint = f" (did you mean {near[0]!r}?)" if near else ""
-        return f"there is no field {missing!r}{hint}; the fields are {found}"
+        return f"there is no field {missing!r}{suggestion(field_key(missing), keys)}; the fields are {found}"
     return (
         f"the fields are {found}, but text, messages, prompt and response, question and answer, or "
         "instruction and output were expected. Name others with `fields`, as in [body] or [query, reply]"
@@ -187,7 +184,7 @@ def _records(source: str, text: str, delimiter: str, first_line: int) -> list[tu
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     records, line = [], first_line
-    usual_limit = csv.field_size_limit(MAX_BYTES)
+    usual_limit = csv.field_size_limit(MOST_MIB << 20)
     try:
         for cells in reader:
             records.append((line, cells))

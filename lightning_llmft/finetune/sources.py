@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_llmft.arguments import user_path
+from lightning_llmft.arguments import file_errors, user_path
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.files.decoding import MAX_BYTES, read_text
+from lightning_llmft.files.decoding import read_text
 from lightning_llmft.finetune.pretrained import could_be_hub_name, first_line
-from lightning_llmft.finetune.rows import Row, is_tab_separated_header, json_rows, table_rows
+from lightning_llmft.finetune.rows import MOST_MIB, Row, is_tab_separated_header, json_rows, table_rows
 
 DEFAULT_SOURCE = "pydoc_data"
 
@@ -19,20 +19,12 @@ _FILE = _JSON | _TABLE | {".txt", ".md", ".parquet"}
 
 
 def read_rows(
-    source: str,
-    *,
-    fields: Sequence[str] | None,
-    encoding: str | None,
-    subset: str | None,
-    split: str,
-    notes: list[str],
+    source: str, fields: Sequence[str] | None, encoding: str | None, subset: str | None, split: str, notes: list[str]
 ) -> Iterable[Row]:
     path = user_path(source)
     suffix = path.suffix.lower()
-    try:
+    with file_errors(source):
         exists = bool(source) and path.exists()
-    except OSError as error:
-        raise ConfigurationError(f"{source}: {error.strerror}.") from error
     if not exists and (suffix in _FILE or not could_be_hub_name(source)):
         raise ConfigurationError(f"There is no file or folder {source!r} (looked for {path.absolute()}).")
     if source != DEFAULT_SOURCE and (not exists or path.is_dir() or suffix == ".parquet"):
@@ -44,7 +36,8 @@ def read_rows(
 
         return [Row(source, f"topic {name}", {"text": text}) for name, text in topics.items()]
 
-    text = read_text(path, encoding)
+    advice = "Save the file as UTF-8, or set `encoding` (cp1252 for a Western European Windows file)."
+    text = read_text(path, MOST_MIB, encoding, advice)
     if suffix in _JSON | _TABLE and (fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)):
         text = fenced[1]  # Data pasted from a chat keeps its Markdown fence.
     if suffix in _JSON or (suffix not in _TABLE and re.match(r'\s*(\[\s*)?\{\s*"', text)):
@@ -64,9 +57,9 @@ def _dataset_rows(source: str, subset: str | None, split: str) -> Iterator[Row]:
         raise ConfigurationError(f"Cannot load {what} {source!r}: {cause}.") from error
     # The Arrow table holds the plain values: no image or audio column is decoded.
     table = dataset.with_format("arrow")[:]
-    if table.nbytes > MAX_BYTES:
+    if table.nbytes > MOST_MIB << 20:
         raise ConfigurationError(
-            f"{source}: the data set is over the limit of {MAX_BYTES >> 20} MiB, as all data is held in "
+            f"{source}: the data set is over the limit of {MOST_MIB} MiB, as all data is held in "
             "memory. Take a part of it, as in `split: train[:10000]`."
         )
     for number, values in enumerate(table.to_pylist(), 1):

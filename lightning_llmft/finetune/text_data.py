@@ -96,14 +96,7 @@ class TextData(LightningDataModule):
         if self._training:
             return
         notes: list[str] = []
-        rows = read_rows(
-            self.source,
-            fields=self.fields,
-            encoding=self.encoding,
-            subset=self.subset,
-            split=self.split,
-            notes=notes,
-        )
+        rows = read_rows(self.source, self.fields, self.encoding, self.subset, self.split, notes)
         samples = tokenize(read_examples(rows, self.fields, notes), self.tokenizer, self.max_length, notes)
         if not samples:
             raise ConfigurationError(" ".join([f"{self.source}: there is nothing to train on.", *notes]))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from jinja2 import TemplateError
@@ -11,14 +11,11 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llmft.finetune.batches import IGNORED, Sample
 from lightning_llmft.finetune.examples import Example, Message
 
+# A dialogue as one string, and the ranges of its characters that the model should learn.
+Rendered = tuple[str, list[tuple[int, int]]]
 _PLACEHOLDER = "\ue000"  # A private-use character, which no answer starts or ends with.
 # A tokenizer needs over a hundred bytes of memory for each character of the string that it is given.
 _PIECE_LENGTH = 1_000_000
-
-
-class Rendered(NamedTuple):
-    text: str
-    learnt: list[tuple[int, int]]  # ranges of characters
 
 
 class DialogueFormat:
@@ -30,7 +27,7 @@ class DialogueFormat:
     def render(self, example: Example) -> Rendered:
         messages = example.messages or []
         if not any(map(_is_answer, messages)):
-            return Rendered("", [])
+            return "", []
         if not self._tokenizer.chat_template:
             return self._plain(messages, example.is_pair)
         try:
@@ -49,7 +46,7 @@ class DialogueFormat:
                 text += str(self._tokenizer.eos_token)
                 learnt.append((start, len(text)))
             text += "\n"
-        return Rendered(text, learnt)
+        return text, learnt
 
     def _templated(self, messages: list[Message]) -> Rendered:
         # Few templates mark their assistant turns, and some write the last turn differently from the
@@ -65,7 +62,7 @@ class DialogueFormat:
                 marker = self._end_of_turn.match(text, end)
                 if start < end:
                     learnt.append((start, marker.end() if marker else end))
-        return Rendered(text, learnt)
+        return text, learnt
 
     def _apply(self, messages: list[Message]) -> str:
         return cast(str, self._tokenizer.apply_chat_template(messages, tokenize=False))

@@ -30,6 +30,9 @@ class Level:
     save: float
     recovery: float
 
+    def on(self, times_the_nodes: float) -> "Level":
+        return Level(self.between_failures / times_the_nodes, self.save, self.recovery)
+
     def seconds_a_step(self, step: float, interval: int) -> float:
         """Daly's expected time, with saves, lost work and recoveries."""
         mean, stretch = self.between_failures, interval * step + self.save
@@ -78,7 +81,7 @@ def plan(
 
 
 @dataclass
-class _Stretch:
+class _Segment:
     """From one start of training to its last record."""
 
     start: float
@@ -105,19 +108,19 @@ def read_failures(paths: list[Path]) -> Failures:
         if not found:
             raise ConfigurationError(f"{path} holds no llmft-events.jsonl.")
         logs |= dict.fromkeys(log.resolve() for log in found if not re.search(r"-rank\d+$", log.stem))
-    stretches = sorted((stretch for log in logs for stretch in _stretches(log)), key=lambda stretch: stretch.start)
+    segments = sorted((segment for log in logs for segment in _segments(log)), key=lambda segment: segment.start)
     seconds, crashes = 0.0, 0
-    for stretch, following in zip(stretches, [*stretches[1:], None], strict=False):
-        was_killed = following is not None and not stretch.has_ended and following.start >= stretch.last
-        seconds += (following.start if following and was_killed else stretch.last) - stretch.start
-        crashes += was_killed or stretch.was_stopped
+    for segment, following in zip(segments, [*segments[1:], None], strict=False):
+        was_killed = following is not None and not segment.has_ended and following.start >= segment.last
+        seconds += (following.start if following and was_killed else segment.last) - segment.start
+        crashes += was_killed or segment.was_stopped
     if seconds <= 0:
         raise ConfigurationError("The event logs cover no time, so they give no rate of failures.")
-    return Failures(seconds, sum(one.rollbacks for one in stretches), crashes, sum(one.injected for one in stretches))
+    return Failures(seconds, sum(one.rollbacks for one in segments), crashes, sum(one.injected for one in segments))
 
 
-def _stretches(path: Path) -> list[_Stretch]:
-    stretches: list[_Stretch] = []
+def _segments(path: Path) -> list[_Segment]:
+    segments: list[_Segment] = []
     unreadable = 0
     for line in lines_of(path):
         try:
@@ -131,18 +134,17 @@ def _stretches(path: Path) -> list[_Stretch]:
         if is_later:
             raise ConfigurationError(f"{path} has version {record['version']}. Upgrade lightning-llmft.")
         if event == "start":
-            stretches.append(_Stretch(moment, moment))
-        elif stretches:
-            stretch = stretches[-1]
-            stretch.last = max(stretch.last, moment)
-            stretch.rollbacks += event == "incident" and record.get("action") == "rollback"
-            stretch.injected += event == "flip"
-            stretch.has_ended |= event == "end"
-            stretch.was_stopped |= event == "stop"
-    if not stretches:
+            segments.append(_Segment(moment, moment))
+        elif segments:
+            segment = segments[-1]
+            segment.last = max(segment.last, moment)
+            segment.rollbacks += event == "incident" and record.get("action") == "rollback"
+            segment.injected += event == "flip"
+            segment.has_ended |= event == "end"
+            segment.was_stopped |= event == "stop"
+    if not segments:
         raise ConfigurationError(f"{path} is no event log of a run with a FaultDetector: it has no `start`.")
     if unreadable:
-        warnings.warn(
-            f"{path}: passed over {counted(unreadable, 'line')} without an event.", LLMFTWarning, stacklevel=2
-        )
-    return stretches
+        message = f"{path}: passed over {counted(unreadable, 'line')} without an event."
+        warnings.warn(message, LLMFTWarning, stacklevel=2)
+    return segments

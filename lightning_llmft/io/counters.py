@@ -112,27 +112,25 @@ class _Worker:
 
 
 class Workers:
-    """When a child is waited for, all its counts join its parent's. So workers seldom need to be looked at.
+    """A data loader's processes, whose traffic belongs to the loader's phase whenever it happens.
 
-    Attributes:
-        counts: By phase.
-        has_strangers: Whether some were not children, so that their last moments are missing.
+    When a child is waited for, all its counts join its parent's. So workers seldom need to be looked at.
     """
 
     def __init__(self) -> None:
         self._known: dict[int, _Worker] = {}
         self._polled = 0.0
-        self.counts: defaultdict[str, Counts] = defaultdict(nothing)
-        self.has_strangers = False
+        self.counts: defaultdict[str, Counts] = defaultdict(nothing)  # by phase
+        self.has_non_children = False  # whether some were not children, so that their last moments are missing
 
     @property
     def pids(self) -> list[int]:
         return list(self._known)
 
-    def need_a_look(self) -> bool:
-        return _alive() != self._known.keys() or (self.has_strangers and bool(self._known) and self._is_poll_due())
+    def need_update(self) -> bool:
+        return _alive() != self._known.keys() or (self.has_non_children and bool(self._known) and self._is_poll_due())
 
-    def ignore_the_past(self) -> None:
+    def reset(self) -> None:
         self.update("data", nothing())
         self.poll()
         self.counts.clear()
@@ -144,13 +142,13 @@ class Workers:
             with suppress(psutil.Error):
                 is_child = psutil.Process(pid).ppid() == psutil.Process().pid
                 self._known[pid] = _Worker("validation" if phase == "validation" else "data", is_child)
-                self.has_strangers |= not is_child
+                self.has_non_children |= not is_child
         ended = [self._known.pop(pid) for pid in self._known.keys() - alive]
         if children := [one for one in ended if one.is_child]:
             owner = "data" if any(one.phase == "data" for one in children) else "validation"
             self.counts[owner] += background - sum(one.credited for one in children)
             background = nothing()
-        if self._known and (phase == "validation" or (self.has_strangers and self._is_poll_due())):
+        if self._known and (phase == "validation" or (self.has_non_children and self._is_poll_due())):
             self.poll()
         return background
 

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lightning_llmft.arguments import install_hint
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.io.darshan_records import MODULES
 from lightning_llmft.io.schema import Run, Traffic
@@ -23,12 +24,9 @@ _METADATA = ("OPENS", "SEEKS", "STATS", "FSYNCS", "FDSYNCS", "FLUSHES", "RENAME_
 def read_darshan(paths: list[Path], source: Path) -> Run:
     """Adds up the POSIX and STDIO modules. MPI-IO and HDF5 go through the former."""
     if find_spec("darshan") is None:
-        raise ConfigurationError(
-            f'Reading {paths[0]} needs the io extra. In a clone of the project, run: pip install ".[io]"'
-        )
-    run = Run(
-        "darshan", source, notes=["Phases are unknown, since Darshan keeps totals. It leaves out system folders."]
-    )
+        raise ConfigurationError(f"Reading {paths[0]} needs the io extra. {install_hint('io')}")
+    run = Run("darshan", source)
+    run.notes.append("Phases are unknown, since Darshan keeps totals. It leaves out system folders.")
     files: dict[tuple[str, str | None], Traffic] = {}
     mapped = 0
     for path in paths:

@@ -5,14 +5,14 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_llmft.files.decoding import lines_of
 from lightning_llmft.io.schema import MARK, OUTSIDE, Run
-from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
-from lightning_llmft.text import counted, listed
+from lightning_llmft.io.tally import UNREADABLE, Process, Tally, marked_phase, phase_of_child
+from lightning_llmft.text import listed
 
 # Release 2.2 numbers the kinds of record that earlier ones spelt as letters.
 _CALL, _DEFINITION = (1, "X"), (4, "M")
@@ -55,7 +55,8 @@ class _Reader:
         """A child uses names that its parent's file defines, and its phase is in that file too."""
         for line in lines_of(path):
             if any(word in line for word in ('"FH"', '"CM"', '"access"', '"start"', '"end"', MARK)):
-                _apply(self._survey, line)
+                with suppress(*UNREADABLE):  # `read` reports it
+                    self._survey(_record(line))
 
     def _survey(self, record: dict[str, Any]) -> None:
         name, details, pid = record["name"], record.get("args", {}), int(record["pid"])
@@ -90,21 +91,17 @@ class _Reader:
         processes: dict[int, Process] = {}
         positions: dict[tuple[str, str], int] = {}
 
-        def count(record: dict[str, Any]) -> None:
-            if record["ph"] in _CALL and record.get("cat") in ("POSIX", "STDIO"):
+        def count(line: str) -> None:
+            if (
+                (record := _record(line)) is not None
+                and record["ph"] in _CALL
+                and record.get("cat") in ("POSIX", "STDIO")
+            ):
                 if (pid := int(record["pid"])) not in processes:
                     processes[pid] = Process(self._first_phase(pid))
                 self._call(processes[pid], pid, record, positions)
 
-        gaps, failures, is_last_whole = self.tally.gaps, 0, True
-        known = len(gaps)
-        for line in lines_of(path, lambda gap: warn_of_gap(gaps, gap)):
-            is_last_whole = _apply(count, line)
-            failures += not is_last_whole
-        if not is_last_whole and known == len(gaps):
-            warn_of_gap(gaps, f"{path} is cut off, and was read up to there.")
-        if failures := failures - (not is_last_whole):
-            warn_of_gap(gaps, f"{path}: passed over {counted(failures, 'line')} that DFTracer did not write.")
+        self.tally.read(path, "DFTracer", count)
 
     def _call(self, process: Process, pid: int, record: dict[str, Any], positions: dict[tuple[str, str], int]) -> None:
         name, details, seconds = record["name"], record.get("args", {}), float(record["dur"]) * self._tick
@@ -142,16 +139,6 @@ class _Reader:
             self.tally.metadata(process, path, seconds)
 
 
-def _records(line: str) -> Iterator[Any]:
-    if text := line.strip("[], "):
-        yield json.loads(text)
-
-
-def _apply(action: Callable[[dict[str, Any]], None], line: str) -> bool:
-    """Returns whether the line was a record, or a bracket around them."""
-    try:
-        for record in _records(line):
-            action(record)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
-        return False
-    return True
+def _record(line: str) -> Any:
+    """``None`` for a bracket around the records."""
+    return json.loads(text) if (text := line.strip("[], ")) else None

@@ -98,7 +98,7 @@ class Meter:
         self.started, self._since = origin.time, origin.time - self._epoch
         self._saved = self._sampled = time.perf_counter()
         with self._counters.sample() as (process, self._thread):
-            self._workers.ignore_the_past()
+            self._workers.reset()
         self._others = process - self._thread
         if origin.counts is not None:
             self._counts["setup"] += process - origin.counts
@@ -112,7 +112,7 @@ class Meter:
         # A mapping lasts, as a rule, so ever rarer looks find it.
         looks = phase == OUTSIDE or (ended != "step" and self._entries[ended] >= self._next_look[ended])
         is_routine = phase in _ROUTINE and ended in _ROUTINE and now - self._sampled < _SAMPLE_SECONDS
-        if is_routine and not looks and not self._workers.need_a_look():
+        if is_routine and not looks and not self._workers.need_update():
             self._count_thread(self._counters.thread(), now)
         else:
             with self._counters.sample() as (process, thread):
@@ -177,7 +177,7 @@ class Meter:
                 counts.any() for counts in self._workers.counts.values()
             ),
             "A fork server started the workers, so what each did after it was last looked at is missing.": (
-                self._workers.has_strangers
+                self._workers.has_non_children
             ),
             f"The timeline leaves out steps and batches after its first {MOST_SPANS:,} spans.": self._timeline.is_cut,
         }

@@ -70,6 +70,7 @@ def _over_ranks(key: str, values: list[Any]) -> Any:
 
 
 def write_profile(path: Path, profile: dict[str, Any]) -> None:
+    # Not replace_file, whose wait for the disk would hold up training.
     scratch = path.with_name(f".{path.name}")
     scratch.write_text(json.dumps(profile, indent=1) + "\n")
     scratch.replace(path)

@@ -16,17 +16,13 @@ Gather = Callable[[dict[str, Any]], list[dict[str, Any]]]
 
 
 class Recording:
-    """Until the ranks meet at a normal end, each keeps a profile of its own. No failure to write stops the run.
-
-    Attributes:
-        steps: Optimizer steps so far.
-    """
+    """Until the ranks meet at a normal end, each keeps a profile of its own. No failure to write stops the run."""
 
     def __init__(self, folder: Path, origin: Origin, rank: int, size: int) -> None:
         folder = Path(os.environ.get(FOLDER_VARIABLE) or folder)
         suffix = f"-rank{rank}" if rank else ""
         self.path = (folder / PROFILE_NAME).with_stem(f"io{suffix}")
-        self._rank, self._size, self.steps = rank, size, 0
+        self._rank, self._size, self.steps = rank, size, 0  # optimizer steps so far
         self._has_warned = self._is_closed = False
         timeline = folder / f"timeline{suffix}.json"
         self._attempt(lambda: folder.mkdir(parents=True, exist_ok=True))

@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lightning_llmft.arguments import user_path
+from lightning_llmft.arguments import file_errors, user_path
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.files.decoding import lines_of
 from lightning_llmft.files.documents import read_document
@@ -24,14 +24,10 @@ _FOLDER_DEPTH = 4
 
 @dataclass
 class Study:
-    """Runs of one job.
-
-    Attributes:
-        plain_seconds: That the command took each time without a tracer.
-    """
+    """Runs of one job."""
 
     runs: list[Run] = field(default_factory=list)
-    plain_seconds: list[float] = field(default_factory=list)
+    plain_seconds: list[float] = field(default_factory=list)  # that the command took each time without a tracer
     commands: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -65,14 +61,12 @@ def _files_below(folder: Path) -> list[Path]:
 def kind_of(path: Path) -> str | None:
     if re.search(r"\.pfw(\.gz)?$", path.name):  # a process that was killed may leave nothing readable
         return "dftracer"
+    with file_errors(f"Cannot read {path}"), path.open("rb") as file:
+        magic = file.read(16)[8:]
+    if _DARSHAN_MAGIC in (int.from_bytes(magic, "little"), int.from_bytes(magic, "big")):
+        return "darshan"
     try:
-        with path.open("rb") as file:
-            start = file.read(16)
-        if _DARSHAN_MAGIC in (int.from_bytes(start[8:], "little"), int.from_bytes(start[8:], "big")):
-            return "darshan"
         lines = list(itertools.islice(lines_of(path), _FIRST_LINES))
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from error
     except ConfigurationError:
         return None
     text = "".join(lines)
@@ -125,11 +119,8 @@ def _add_traced(study: Study, path: Path, tools: tuple[str, ...]) -> None:
             study.plain_seconds.append(seconds)
         # A profile that was taken under a tracer counts the tracer's own writes.
         if files := [file for file in _files_below(folder) if kind_of(file) == tool]:
-            for run in (
-                _runs_of([(file, tool) for file in files]) if tool == "profiler" else [_read(tool, files, folder)]
-            ):
-                run.seconds = seconds
-                study.runs.append(run)
+            runs = _runs_of([(file, tool) for file in files]) if tool == "profiler" else [_read(tool, files, folder)]
+            study.runs += [replace(run, seconds=seconds) for run in runs]
         else:
             lack = "The job has no IOProfiler." if tool == "profiler" else f"{tool} wrote nothing to {folder}."
             study.notes += [lack] * (lack not in study.notes)

@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_llmft.files.decoding import lines_of
 from lightning_llmft.io.schema import Run
-from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child, warn_of_gap
+from lightning_llmft.io.tally import Process, Tally, marked_phase, phase_of_child
 from lightning_llmft.text import counted
 
 _PREFIX = r"(?:\[pid +(\d+)\] +|(\d+)(?:<[^>]*>)? +)?(?:\d[\d:]*[:.][\d.]+ +)?(?:\[ *[0-9a-f?]+\] +)*"
@@ -20,19 +19,9 @@ _DESCRIPTOR = re.compile(r"(-?\d+|AT_FDCWD)(?:<([^>]*)>+(?:\(deleted\))?)?")
 _TEXT = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _UNFINISHED = "<unfinished ...>"
 
-# Whether each writes, and which argument from the end is its offset.
-_TRANSFERS = {
-    f"{prefix}{verb}{suffix}": (verb == "write", offset)
-    for verb in ("read", "write")
-    for prefix, suffix, offset in (
-        ("", "", 0),
-        ("", "v", 0),
-        ("p", "64", 1),
-        ("p", "", 1),
-        ("p", "v", 1),
-        ("p", "v2", 2),
-    )
-}
+# For each form of read and write, which argument from the end is its offset.
+_OFFSETS = {"{}": 0, "{}v": 0, "p{}64": 1, "p{}": 1, "p{}v": 1, "p{}v2": 2}
+_TRANSFERS = {form.format(verb): (verb == "write", at) for verb in ("read", "write") for form, at in _OFFSETS.items()}
 _COPIES = ("sendfile", "copy_file_range", "splice")
 _OPENS = ("open", "openat", "openat2", "creat")
 _FORKS = ("clone", "clone3", "fork", "vfork")
@@ -66,7 +55,8 @@ def read_strace(paths: list[Path]) -> Run:
     """Several ``paths`` are the files of one run with -ff, whose names end in their process's number."""
     reader = _Reader()
     for path in paths:
-        reader.read(path, path.suffix[1:] if len(paths) > 1 else "")
+        pid = path.suffix[1:] if len(paths) > 1 else ""
+        reader.tally.read(path, "strace", functools.partial(reader.count, default_pid=pid))
     tally = reader.tally
     if reader.unnamed:
         tally.gaps.append(
@@ -89,22 +79,7 @@ class _Reader:
         self._tasks: dict[str, _Task] = {}
         self._unfinished: dict[str, tuple[str, str]] = {}
 
-    def read(self, path: Path, pid: str) -> None:
-        unreadable, is_last_whole, known_gaps = 0, True, len(self.tally.gaps)
-        for line in lines_of(path, functools.partial(warn_of_gap, self.tally.gaps)):
-            try:
-                self._line(line, pid)
-                is_last_whole = True
-            except (ValueError, IndexError):
-                unreadable, is_last_whole = unreadable + 1, False
-        if not is_last_whole and known_gaps == len(self.tally.gaps):
-            warn_of_gap(self.tally.gaps, f"{path} is cut off, and was read up to there.")
-        if unreadable := unreadable - (not is_last_whole):
-            warn_of_gap(
-                self.tally.gaps, f"{path}: passed over {counted(unreadable, 'line')} that strace did not write."
-            )
-
-    def _line(self, line: str, default_pid: str) -> None:
+    def count(self, line: str, default_pid: str) -> None:
         if (match := LINE.fullmatch(line)) is None:
             if _ASIDE.fullmatch(line):
                 return

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
-from lightning_llmft.errors import ConfigurationError, LLMFTError
+from lightning_llmft.arguments import file_errors
+from lightning_llmft.errors import LLMFTError
 from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.io.strace import TRACED
 
@@ -25,11 +25,6 @@ HOW_TO_INSTALL = {
 }
 
 
-class _Launch(NamedTuple):
-    prefix: list[str]
-    environment: dict[str, str]
-
-
 def locate(tool: str) -> str | None:
     """Its program, or the library to preload."""
     if tool == "strace":
@@ -41,21 +36,22 @@ def locate(tool: str) -> str | None:
     return next((str(found) for folder in folders for found in folder.glob("lib*/libdftracer_preload.so")), None)
 
 
-def _launch(tool: str, folder: Path) -> _Launch:
+def _launch(tool: str, folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The words before the command, and its further environment."""
     if tool == "profiler" or (found := locate(tool)) is None:
-        return _Launch([], {})
+        return [], {}
     if tool == "strace":
         options = ["-f", "-y", "-T", "-ttt", "-s", "0", "-q", "--seccomp-bpf", "-e", f"trace={TRACED}"]
-        return _Launch([found, *options, "-o", str(folder / "strace.txt"), "--"], {})
+        return [found, *options, "-o", str(folder / "strace.txt"), "--"], {}
     preload = {"LD_PRELOAD": f"{found} {os.environ.get('LD_PRELOAD', '')}".strip()}
     if tool == "darshan":
         # A runtime that was built without a log path of its own looks in one of these.
         places = dict.fromkeys(("DARSHAN_LOGPATH", "DARSHAN_LOG_DIR_PATH"), str(folder))
         # Others want a folder for today.
         (folder / "{}/{}/{}".format(*time.localtime()[:3])).mkdir(parents=True)
-        return _Launch([], preload | places | {"DARSHAN_ENABLE_NONMPI": "1"})
+        return [], preload | places | {"DARSHAN_ENABLE_NONMPI": "1"}
     settings = {"ENABLE": "1", "INIT": "PRELOAD", "INC_METADATA": "1", "DATA_DIR": "all", "LOG_FILE": f"{folder}/trace"}
-    return _Launch([], preload | {f"DFTRACER_{name}": value for name, value in settings.items()})
+    return [], preload | {f"DFTRACER_{name}": value for name, value in settings.items()}
 
 
 def trace(command: list[str], tools: list[str], repeats: int, out: Path, say: Callable[[str], None]) -> None:
@@ -78,10 +74,8 @@ def trace(command: list[str], tools: list[str], repeats: int, out: Path, say: Ca
 
 
 def run_once(command: list[str], tool: str, folder: Path) -> tuple[float, int]:
-    launch, started = _launch(tool, folder), time.perf_counter()
-    environment = os.environ | launch.environment | {FOLDER_VARIABLE: str(folder)}
-    try:
-        status = subprocess.run([*launch.prefix, *command], env=environment).returncode
-    except OSError as error:
-        raise ConfigurationError(f"Cannot run {command[0]!r}: {error.strerror}.") from error
+    (prefix, variables), started = _launch(tool, folder), time.perf_counter()
+    environment = os.environ | variables | {FOLDER_VARIABLE: str(folder)}
+    with file_errors(f"Cannot run {command[0]!r}"):
+        status = subprocess.run([*prefix, *command], env=environment).returncode
     return time.perf_counter() - started, status

@@ -11,7 +11,7 @@ from lightning_llmft.io.profile import bound_by_io
 from lightning_llmft.io.schema import OUTSIDE, SIZE_NAMES, Run, Traffic
 from lightning_llmft.io.sources import Study
 from lightning_llmft.io.tracing import TOOLS
-from lightning_llmft.reports.page import Table, TablePage
+from lightning_llmft.reports.page import Page, Table
 from lightning_llmft.text import aligned, byte_size, counted, printable
 
 _UNKNOWN = "unknown"
@@ -24,7 +24,7 @@ _VERDICTS = (
 )
 
 
-def io_page(study: Study, figures: list[Figure]) -> TablePage:
+def io_page(study: Study, figures: list[Figure]) -> Page:
     by_tool = {tool: runs for tool in ("profiler", *TOOLS) if (runs := [one for one in study.runs if one.tool == tool])}
     profiles = sorted((run.profile for run in study.runs if run.profile), key=_training_seconds)
     typical = profiles[(len(profiles) - 1) // 2] if profiles else None
@@ -35,7 +35,7 @@ def io_page(study: Study, figures: list[Figure]) -> TablePage:
     tables = [_side_by_side(list(by_tool), figures), _overheads(study, by_tool)]
     tables += [_phases(typical), _ranks(typical)] if typical else []
     firsts = [runs[0] for runs in by_tool.values() if runs[0].files is not None]
-    return TablePage(
+    return Page(
         title="I/O of a training run",
         facts={name: printable(value) for name, value in facts.items()},
         notes=list(dict.fromkeys(map(printable, study.notes + notes + _mapping_notes(firsts) + _code_notes(firsts)))),
@@ -44,7 +44,7 @@ def io_page(study: Study, figures: list[Figure]) -> TablePage:
     )
 
 
-def as_text(page: TablePage) -> str:
+def as_text(page: Page) -> str:
     """The tables of sizes and files are too wide for a terminal."""
     shown = [table for table in page.tables if not table.title.startswith(("Access sizes", "Files"))]
     parts = [f"{table.title}\n{aligned(table.rows)}" for table in shown]

@@ -1,26 +1,30 @@
 """Self-contained HTML pages of tables, shares, heat maps and curves. They have no script, and all text is escaped."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib import resources
 from typing import NamedTuple
 
 import jinja2
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44.0, 352.0, 10.0, 170.0
 # Beyond this many heights of the band, a loss is marked at the top. The band would otherwise shrink to a line.
 _HEADROOM = 4.0
 _Z_95 = 1.959964
 
 
-class Plot:
-    """Attributes:
-    off_scale: Where losses that are too large to draw, or not finite, are marked.
+class Example:
+    """A loss curve against the band of ``width`` around ``clean``, in the coordinates of an inline SVG.
+
+    ``None`` is a loss that was not finite. ``off_scale`` marks those, and the ones that are too large to draw.
     """
 
-    left, right, top, bottom = _LEFT, _RIGHT, _TOP, _BOTTOM
+    left, right, top, bottom = 44.0, 352.0, 10.0, 170.0
 
-    def __init__(self, first_step: int, losses: Sequence[float | None], clean: Sequence[float], width: float) -> None:
+    def __init__(
+        self, title: str, caption: str, first_step: int, losses: list[float | None], clean: list[float], width: float
+    ) -> None:
+        self.title, self.caption = title, caption
         self._steps = len(clean)
         self._low, high = min(clean) - width, max(clean) + width
         ceiling = high + _HEADROOM * (high - self._low)
@@ -35,11 +39,11 @@ class Plot:
         self.y_ticks = [(self._y(level), f"{level:.3g}") for level in levels]
 
     def _x(self, step: int) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * step / (self._steps - 1)
+        return self.left + (self.right - self.left) * step / (self._steps - 1)
 
     def _y(self, loss: float) -> float:
         share = (loss - self._low) / ((self._high - self._low) or 1.0)
-        return _BOTTOM - (_BOTTOM - _TOP) * min(max(share, 0.0), 1.0)
+        return self.bottom - (self.bottom - self.top) * min(max(share, 0.0), 1.0)
 
     def _points(self, points: Iterable[tuple[int, float]]) -> str:
         return " ".join(f"{self._x(step):.1f},{self._y(loss):.1f}" for step, loss in points)
@@ -72,12 +76,6 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShareTable:
-    columns: list[str]
-    rows: dict[str, list[Share]]
-
-
-@dataclass(frozen=True, kw_only=True)
 class HeatMap:
     """``cells`` are by row and column. A ``narrow`` map has many columns with short names."""
 
@@ -89,36 +87,15 @@ class HeatMap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Example:
-    """A curve against the band of ``width`` around ``clean``. ``None`` is a loss that was not finite."""
-
-    title: str
-    caption: str
-    first_step: int
-    losses: Sequence[float | None]
-    clean: Sequence[float]
-    width: float
-
-    @property
-    def plot(self) -> Plot:
-        return Plot(self.first_step, self.losses, self.clean, self.width)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Section:
+    """``shares`` has a row for each outcome, with one share for each of ``columns``."""
+
     title: str
-    shares: ShareTable
+    columns: list[str]
+    shares: dict[str, list[Share]]
     findings: list[str]
     examples: list[Example] = field(default_factory=list)
     heat_maps: list[HeatMap] = field(default_factory=list)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Page:
-    title: str
-    facts: dict[str, str]
-    notes: list[str]
-    sections: list[Section]
 
 
 class Table(NamedTuple):
@@ -130,22 +107,19 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TablePage:
-    """``tones`` makes each cell with a certain text ``good``, ``bad`` or ``faint``."""
+class Page:
+    """``tones`` makes each cell of ``tables`` with a certain text ``good``, ``bad`` or ``faint``."""
 
     title: str
     facts: dict[str, str]
     notes: list[str]
-    tables: list[Table]
-    tones: dict[str, str]
+    sections: list[Section] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    tones: dict[str, str] = field(default_factory=dict)
 
-
-def render(page: Page | TablePage) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("lightning_llmft", "reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html" if isinstance(page, Page) else "tables.html").render(page=page)
+    def html(self) -> str:
+        environment = jinja2.Environment(
+            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+        template = resources.files("lightning_llmft.reports").joinpath("page.html").read_text("utf-8")
+        return environment.from_string(template).render(page=self)

@@ -1,3 +1,7 @@
+import pytest
+
+pytest.importorskip("pydantic")
+
 from lightning_llmft import campaign
 from tests.campaign.recipes import plan, rows
 
