@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-all gpu-report lint wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/llmft demo
 
 test: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-all: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
+
+# Installs nothing, since a GPU host may have no network. Without a .venv, it uses the host's own Python.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

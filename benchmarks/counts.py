@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.accelerator import Counts, accelerator_path, counted
-
 from benchmarks.setups import HOST_BOUND, Setup, protection
 
 LAYERS = 32

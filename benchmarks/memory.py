@@ -14,9 +14,9 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarks.accelerator import accelerator_path
 from lightning.pytorch import Callback
 
+from benchmarks.accelerator import accelerator_path
 from benchmarks.gauges import MemoryGauge
 from benchmarks.workload import Workload, add_arguments
 from lightning_llmft import DualRecovery, FaultDetector

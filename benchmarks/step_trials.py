@@ -13,7 +13,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +79,10 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
 
     plan = checked_plan(read_yaml(arguments.plan, "plan"))
-    faults = replace(plan.faults, phases=plan.faults.phases[:1], precisions=[["32-true", 1]])
-    plan = replace(plan, step_trials=arguments.trials, full_trials=0, paired=False, faults=faults)
+    faults = plan.faults.model_copy(update={"phases": plan.faults.phases[:1], "precisions": [("32-true", 1)]})
+    plan = plan.model_copy(
+        update={"step_trials": arguments.trials, "full_trials": 0, "paired": False, "faults": faults}
+    )
     data = plan.data["init_args"]
     data["max_length"] = arguments.max_length or data["max_length"]
     torch.set_num_threads(plan.threads)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
+from lightning_llmft.pytorch.writes import untraced
 
 VOCABULARY, WIDTH = 48, 32
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -233,8 +234,9 @@ def weight_fault(step, bits=22, **fields):
     return Fault(step=step, site="weight", bits=bits, **{"parameter": "blocks.1.mlp.2.weight"} | fields)
 
 
-def flip(tensor, bit, element=0):
-    tensor.data.view(-1).view(torch.int32)[element] ^= 1 << bit
+def flip(tensor, bit, element=0, unseen=False):
+    """Through ``.data``, or ``unseen`` by any Python code, as hardware does it."""
+    (untraced(tensor) if unseen else tensor.data).view(-1).view(torch.int32)[element] ^= 1 << bit
 
 
 def once():

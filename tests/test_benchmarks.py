@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks import (
@@ -13,6 +14,7 @@ from benchmarks import (
     host_bound,
     memory,
     overhead,
+    scan,
     scoring,
     soak,
     step_trials,
@@ -21,6 +23,8 @@ from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
 from benchmarks.gauges import MemoryGauge
 from benchmarks.io import overhead as profiler_overhead
+
+pytestmark = pytest.mark.slow
 
 TINY = ["--model", "tiny", "--batch-size", "1", "--max-length", "16"]
 
@@ -48,6 +52,11 @@ def test_false_alarms(capsys):
 def test_step_trials(capsys):
     step_trials.main([str(Path(__file__).parents[1] / "recipes/campaigns/smoke.yaml"), "--trials", "10"])
     assert re.search(r"step trial: median ratio \d", capsys.readouterr().out)
+
+
+def test_the_scans_bandwidth(capsys):
+    scan.main(["--megabytes", "1", "--threads", "1", "--repeats", "1"])
+    assert len(re.findall(r"(?m)^  .+: [\d]+%$", capsys.readouterr().out)) == 2 * len(scan.SCANS)
 
 
 def test_scoring(capsys):

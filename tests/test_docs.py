@@ -65,6 +65,7 @@ def run_example(name):
     exec(compile(EXAMPLES[name], name, "exec"), surroundings(EXAMPLES[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name):
     # In a process of its own, since Accelerate keeps global state. A campaign starts its own.

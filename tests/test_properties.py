@@ -4,6 +4,7 @@ import math
 import tempfile
 import warnings
 
+import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ from lightning_llmft import DualRecovery, Fault, FaultInjector
 from lightning_llmft.measure.scan import Scan, checksum
 from lightning_llmft.pytorch.bits import bit_field, bit_mask, raw_bytes, words
 from tests.support import assert_same, fit
+
+pytestmark = pytest.mark.slow
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 OTHERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.complex64]

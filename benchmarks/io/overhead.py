@@ -6,11 +6,10 @@ Run it on an idle machine.
 
 import argparse
 import json
-import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.overhead import take_turns
+from benchmarks.turns import LightningRun, take_turns
 from benchmarks.workload import Workload, add_arguments
 from lightning_llmft import IOProfiler
 
@@ -22,12 +21,14 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     workload = Workload(options)
     with tempfile.TemporaryDirectory() as folder:
-        bare, profiled = take_turns(workload, [[], [IOProfiler(folder, verbose=False)]], 1, options.steps + 1)
-        inside = json.loads(Path(folder, "io.json").read_text())["own_seconds"] / (options.steps + 1)
-    ratios = [mine / theirs for mine, theirs in zip(profiled.seconds[1:], bare.seconds[1:], strict=True)]
-    (low, median, high), step = statistics.quantiles(ratios), statistics.median(bare.seconds[1:])
+        profiler, steps = IOProfiler(folder, verbose=False), options.steps + 2
+        with LightningRun(*workload.build([], steps)) as bare, LightningRun(*workload.build([profiler], steps)) as run:
+            bare.advance(1)
+            run.advance(1)
+            step, ratios = take_turns({"bare": bare, "profiled": run}, 1, options.steps)
+        inside = json.loads(Path(folder, "io.json").read_text())["own_seconds"] / run.steps
     print(f"{workload.describe()}\nbare: {step * 1e3:.1f} ms a step")
-    print(f"profiled: median ratio {median:.4f} (quartiles {low:.3f}–{high:.3f})")
+    print(f"profiled: {ratios['profiled']}")
     print(f"inside the profiler: {inside * 1e6:.0f} µs a step, {inside / step:.3%} of the bare time")
 
 

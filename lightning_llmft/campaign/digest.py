@@ -10,10 +10,10 @@ import xxhash
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.bits import dense_parts, raw_bytes
 from lightning_llmft.pytorch.shards import local
-from lightning_llmft.measure.index import TrainingState
 
 _PIECE_BYTES = 1 << 20
 _FOLD_WIDTH = 1021

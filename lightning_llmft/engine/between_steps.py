@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.engine.consensus import Consensus
-from lightning_llmft.engine.events import Edit, EditOnOtherRanks
+from lightning_llmft.engine.events import Edit, EditOnOtherRanks, UntracedWrites
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import PARAMETER_GROUPS, StateChecksums, StateVerifier
 from lightning_llmft.measure.pending import Pending
@@ -48,10 +48,18 @@ class BetweenSteps:
         self.opening: Opening | None = None
         self._unread: tuple[Pending[list[str]], Pending[Series]] | None = None
         self._told: set[str] = set()
+        self._has_told_cost = False
 
     def open(self, opening: Opening) -> None:
         self.opening = opening
         self._verifier.trace_access()
+        if self._verifier.stays_wary and not self._has_told_cost:
+            self._has_told_cost = True
+            message = (
+                f"step {self._loop.step}: the recipe keeps a view of a tensor of the state, or writes to one without a "
+                "trace. So all of the state is scanned around each run of code between steps, which takes longer."
+            )
+            self._sink.event(UntracedWrites(message=message))
 
     def close(self, touched: list[str]) -> Changes:
         """Scans all of the state, and waits for the result."""

@@ -67,6 +67,11 @@ class SelfUpdating(Event):
 
 
 @dataclass(frozen=True)
+class UntracedWrites(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class Rewinds(Event):
     attributes: list[str]
 

@@ -68,6 +68,7 @@ class StateVerifier:
         self._accessed: dict[str, int] = {}
         self._reached: set[int] | None = None
         self._listening: ExitStack | None = None
+        self._listening_between_steps = ExitStack()
 
     # The checksums.
 
@@ -157,7 +158,7 @@ class StateVerifier:
         candidates = index.frozen - self._restless - self._accessed.keys() - self.self_updating
         if not complete:  # only a tensor whose checksum is known can rest
             candidates = {name for name in candidates if rotation.resting.get(name) is index.slots[name].tensor}
-        self._rotation, self._is_planned = Rotation(index, candidates), True
+        self._rotation, self._is_planned = Rotation(index, candidates, are_verified=complete), True
         if self._rotation.resting:
             self._listen()
 
@@ -173,6 +174,10 @@ class StateVerifier:
     def is_wary(self) -> bool:
         """Whether user code may write unseen, so that every scan is complete, and each run of it is between two."""
         return self._steps < self._wary_until
+
+    @property
+    def stays_wary(self) -> bool:
+        return self._wary_until == math.inf
 
     def end_step(self, *, wrapper_holds_views: bool) -> None:
         self._steps += 1
@@ -190,8 +195,10 @@ class StateVerifier:
         self._versions = versions_of(self._index.tensors)
 
     def trace_access(self) -> None:
-        """Until ``touched`` is called, it also counts a tensor whose ``.data`` or ``.numpy`` any code asks for."""
+        """Until ``touched`` is called, it also counts a tensor whose memory any code asks for."""
         self._listen()
+        if self._reached is None:  # not in a pass, where custom kernels ask for many pointers just to read
+            self._listening_between_steps.callback(listen(self._on_access, ["data_ptr"]))
         self._reached = set()
 
     def _listen(self) -> None:
@@ -210,6 +217,7 @@ class StateVerifier:
 
     def touched(self) -> list[str]:
         """What Python code may have written to since the last scan or ``note_versions``."""
+        self._listening_between_steps.close()
         old, new, reached, self._reached = self._index, self.state.index(), self._reached, None
         names = [name for key in reached or () for name in old.storages.get(key, ())]
         if (versions := versions_of(old.tensors)) != self._versions:
@@ -235,6 +243,7 @@ class StateVerifier:
         return slot.kind != "buffer" and was_finite and bool((tensor.isnan() | tensor.isposinf()).any())
 
     def close(self) -> None:
+        self._listening_between_steps.close()
         if self._listening:
             self._listening.close()
 

@@ -141,19 +141,22 @@ class Injection:
         if not strike.spent:
             self._flip(strike, result, strike.target)
 
-    def _at_reduce(self, strike: Strike, gradient: Tensor) -> None:
+    def _at_reduce(self, strike: Strike, gradient: Tensor) -> Tensor | None:
         def strike_result() -> None:
             if (weight := self._parameter(strike)) is not None and weight.grad is not None:
                 self._flip(strike, weight.grad, strike.target)
 
         if strike.spent or not self._parallelism.will_reduce:
-            return
+            return None
         if strike.fault.stage == "before_reduce":
-            self._flip(strike, gradient, strike.target)
-        else:
-            # Queued from the queue, so that it runs after the callback in which DDP or FSDP awaits the result.
-            later = torch.autograd.Variable._execution_engine.queue_callback
-            later(lambda: later(strike_result))
+            # What the rank has computed stays right: only what it sends is wrong.
+            sent = gradient if self._parallelism.reduces_in_place else gradient.clone()
+            self._flip(strike, sent, strike.target)
+            return sent
+        # Queued from the queue, so that it runs after the callback in which DDP or FSDP awaits the result.
+        later = torch.autograd.Variable._execution_engine.queue_callback
+        later(lambda: later(strike_result))
+        return None
 
     def end_forward(self, loss: Tensor | None) -> Tensor | None:
         for strike in self._armed:

@@ -26,8 +26,8 @@ def read_text(path: Path, most_mib: int, encoding: str | None = None, advice: st
         raise ConfigurationError(f"{path}: the file is over the limit of {most_mib} MiB, as it is held in memory.")
     if raw.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF-")):
         raise ConfigurationError(f"{path}: not a text file. Unpack an archive; export a spreadsheet as CSV.")
-    form = json.detect_encoding(raw)
-    form = form if form in _MARKED else encoding or form
+    found = json.detect_encoding(raw)
+    form = found if found in _MARKED else encoding or found
     try:
         text = raw.decode(form)
     except UnicodeDecodeError as error:

@@ -109,7 +109,7 @@ class HandWrittenLoop(SteppedLoop):
 
     def _before_live_update(self) -> None:
         watch, self._judged = self._judged, None
-        if watch and watch.has_changed():
+        if watch and (watch.has_changed() or watch.was_written()):
             problem = "code that changes gradients between `guard.backward` and `optimizer.step`"
             advice = (
                 "clip with Guard(max_grad_norm=...), pass the rest as `before_update`, and accumulate with `sync=False`"

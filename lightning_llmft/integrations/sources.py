@@ -49,7 +49,7 @@ def common_followed_tables(state: TrainingState) -> list[Table]:
     save_value = Table.of("", state.model).save
     return [
         *(Table("group", group, save_value, frozenset({"params"})) for group in state.parameter_groups()),
-        *(Table.of("metric", one, _METRIC_INTERNALS) for one in state.model.modules() if isinstance(one, Metric)),
+        *(Table.of("metric", one, _METRIC_INTERNALS) for one in state.latest_index.metrics),
     ]
 
 

@@ -150,13 +150,17 @@ class GradientWatch:
             return
         if self._storages is None:
             self._storages = set(map(storage_key, self._state.latest_index.gradients()[2]))
-        if storage in self._storages and self._marks == self._read_marks():
+        if storage in self._storages and not self.was_written():
             self._sums = checksums(self._state.gradients())
+
+    def was_written(self) -> bool:
+        """Perhaps with the same bits, as by a clip that only measures."""
+        return self._marks != self._read_marks()
 
     def has_changed(self) -> bool:
         self.close()
         if self._sums is None:
-            return self._marks != self._read_marks()
+            return self.was_written()
         now: Checksums = checksums(self._state.gradients()).result()
         return now != self._sums.result()
 

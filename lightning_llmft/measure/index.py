@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.modules import plain_name
@@ -56,6 +57,7 @@ class TensorIndex:
         self.tensors = [slot.tensor for slot in slots.values()]
         self.shards = list(map(local, self.tensors))
         self.modules = list(model.modules())
+        self.metrics = [module for module in self.modules if isinstance(module, Metric)]
         tables = [module._parameters for module in self.modules]
         self.parameters = [weight for table in tables for weight in table.values() if weight is not None]
         self.homes: list[torch.device] | None = None

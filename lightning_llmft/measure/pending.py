@@ -55,20 +55,3 @@ def _record_event(device: torch.device) -> tuple[Hashable, torch.cuda.Event] | N
         return None
     stream = torch.cuda.current_stream(device)
     return stream, stream.record_event()
-
-
-def scalars(values: Sequence[Tensor]) -> Pending[list[float]]:
-    """Numbers of any dtypes and devices, in one transfer for each combination of the two."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, value in enumerate(values):
-        groups.setdefault((value.device, value.dtype), []).append(index)
-    count = len(values)
-
-    def finish(stacks: list[Tensor]) -> list[float]:
-        numbers = [0.0] * count
-        for indices, stack in zip(groups.values(), stacks, strict=True):
-            for index, number in zip(indices, stack.tolist(), strict=True):
-                numbers[index] = number
-        return numbers
-
-    return Pending([torch.stack([values[index] for index in indices]) for indices in groups.values()], finish)

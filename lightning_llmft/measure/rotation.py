@@ -25,17 +25,19 @@ class Selection(NamedTuple):
 
 
 class Rotation:
-    """Attributes:
-    resting: Names of the tensors that take turns; none if one turn would hold all ``candidates``.
-    everything, awake: All tensors of the index, and those that do not rest.
+    """Unless the ``candidates`` ``are_verified``, they come from another rotation, and some still await their turn.
+
+    Attributes:
+        resting: Names of the tensors that take turns.
+        everything, awake: All tensors of the index, and those that do not rest.
     """
 
-    def __init__(self, index: TensorIndex, candidates: Collection[str]) -> None:
-        self.index = index
+    def __init__(self, index: TensorIndex, candidates: Collection[str], *, are_verified: bool = True) -> None:
+        self.index, self._is_overdue = index, not are_verified
         places = [place for place, name in enumerate(index.names) if name in candidates]
         sizes = np.array([sum(map(_size, inner_tensors(index.shards[place]))) for place in places])
-        count = min(TURNS, int(sizes.sum()) // SMALLEST_TURN_BYTES)
-        places = places if count > 1 else []
+        count = max(1, min(TURNS, int(sizes.sum()) // SMALLEST_TURN_BYTES))
+        places = places if count > 1 or not are_verified else []
         self.resting = {index.names[place]: index.tensors[place] for place in places}
         self._watched = list(self.resting.values())
         self._versions = versions_of(self._watched)
@@ -43,7 +45,7 @@ class Rotation:
         turns = [self.everything]
         if places:
             self.awake = self._select(np.setdiff1d(self.everything.places, places))
-            turn_of = (sizes.cumsum() - sizes) * count // sizes.sum()
+            turn_of = (sizes.cumsum() - sizes) * count // max(1, sizes.sum())
             turns = [self._select(np.union1d(self.awake.places, np.array(places)[turn_of == n])) for n in range(count)]
         self._turns = turns
 
@@ -52,7 +54,8 @@ class Rotation:
         return Selection(places, [shards[place] for place in places], homes and [homes[place] for place in places])
 
     def turn(self, number: int) -> Selection:
-        return self._turns[number % len(self._turns)]
+        was_overdue, self._is_overdue = self._is_overdue, False
+        return self.everything if was_overdue else self._turns[number % len(self._turns)]
 
     def written(self) -> list[str]:
         """The resting tensors that PyTorch has written to."""

@@ -182,7 +182,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
         held = (getattr(inner, name) for name in inner.__tensor_flatten__()[0])
         return [plain for part in held if isinstance(part, Tensor) for plain in inner_tensors(part)]
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
-        if _wraps(type(inner)) and inner.numel() and not inner.data_ptr():
+        if _wraps(inner.__class__) and inner.numel() and not inner.data_ptr():
             _warn_of_hidden_bytes(type(inner).__name__)
             return []
         return [inner.detach()]

@@ -9,10 +9,11 @@ import functools
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ KIND_OF |= {torch.bool: 0, torch.uint8: 0, torch.uint16: 1, torch.uint32: 2, tor
 _GETTERS = "layout dtype device_type device_index dim storage_offset storage_size sizes strides data_ptr"
 _USUAL_DIMENSIONS = 3
 _handle = attrgetter("_cdata")
-_memory = (ctypes.c_char * 0).from_buffer
+_memory: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 # OpenMP's threads do not survive a fork, and a child that calls for them hangs.
 _forks: list[None] = []
 if hasattr(os, "register_at_fork"):

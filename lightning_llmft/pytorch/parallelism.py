@@ -208,8 +208,13 @@ def put_first(handle: RemovableHandle) -> RemovableHandle:
     return handle
 
 
-def on_own_gradient(weight: Tensor, use: Callable[[Tensor], None]) -> RemovableHandle:
-    """Calls ``use`` with the gradient that is about to be reduced."""
+def on_own_gradient(weight: Tensor, use: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Calls ``use`` with the gradient that is about to be reduced. A tensor that it returns is sent in its place."""
+
+    def accumulated(_: Tensor) -> None:
+        if weight.grad is not None and (other := use(weight.grad)) is not None:
+            weight.grad = other
+
     if not weight.is_leaf:  # a view of FSDP1's flat parameter
         return weight.register_hook(use)
-    return weight.register_post_accumulate_grad_hook(lambda _: None if weight.grad is None else use(weight.grad))
+    return weight.register_post_accumulate_grad_hook(accumulated)

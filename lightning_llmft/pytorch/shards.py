@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
@@ -41,8 +40,3 @@ def map_local(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     if not is_distributed(tensor):
         return change(tensor)
     return wrapper_of(tensor)(change(tensor.to_local()))  # type: ignore[attr-defined]
-
-
-def is_allocated(tensor: Tensor) -> bool:
-    """Sharding frees a gathered weight's storage, and leaves its shape."""
-    return tensor.layout != torch.strided or tensor.untyped_storage().size() > 0

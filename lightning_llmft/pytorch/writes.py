@@ -14,7 +14,7 @@ _MISSING = object()
 _version = attrgetter("_version")
 # Gets a storage's key, and whether a tensor has just been moved to that storage.
 Listener = Callable[[int, bool], None]
-_listeners: list[Listener] = []
+_listeners: dict[str, list[Listener]] = {"data": [], "numpy": [], "data_ptr": []}
 
 
 class Contents:
@@ -91,44 +91,43 @@ class _Traced:
     """Stands in for one of the ways to a tensor's memory that its version does not count."""
 
     def __init__(self, name: str) -> None:
-        self._original = vars(torch._C.TensorBase)[name]
+        self._original, self._listeners = vars(torch._C.TensorBase)[name], _listeners[name]
 
     @torch.compiler.disable
     def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
         if tensor is not None:
-            _tell(tensor, False)
+            self._tell(tensor, False)
         return self._original.__get__(tensor, kind)
+
+    def _tell(self, tensor: Tensor, is_moved: bool) -> None:
+        with torch._C.DisableTorchFunction():
+            key = storage_key(tensor)
+        for listener in self._listeners:
+            listener(key, is_moved)
 
 
 class _TracedData(_Traced):
     @torch.compiler.disable
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
-        _tell(tensor, False)
+        self._tell(tensor, False)
         self._original.__set__(tensor, value)
-        _tell(tensor, True)
+        self._tell(tensor, True)
 
 
-def _tell(tensor: Tensor, is_moved: bool) -> None:
-    with torch._C.DisableTorchFunction():
-        key = storage_key(tensor)
-    for listener in _listeners:
-        listener(key, is_moved)
-
-
-def listen(listener: Listener) -> Callable[[], None]:
-    """Calls ``listener`` before any code gets a tensor's ``.data`` or ``.numpy``. Returns the function that ends it.
+def listen(listener: Listener, names: Collection[str] = ("data", "numpy")) -> Callable[[], None]:
+    """Calls ``listener`` before any code gets one of these attributes of a tensor. Returns the function that ends it.
 
     A ``TorchFunctionMode`` would see those too, but it turns PyTorch's fast paths off, and so changes bits.
     """
 
     def stop() -> None:
-        _listeners.remove(listener)
-        if not _listeners:
-            for name in ("data", "numpy"):
+        for name in names:
+            _listeners[name].remove(listener)
+            if not _listeners[name]:
                 delattr(Tensor, name)
 
-    if not _listeners:
-        for name, kind in (("data", _TracedData), ("numpy", _Traced)):
-            setattr(Tensor, name, kind(name))
-    _listeners.append(listener)
+    for name in names:
+        if not _listeners[name]:
+            setattr(Tensor, name, (_TracedData if name == "data" else _Traced)(name))
+        _listeners[name].append(listener)
     return stop

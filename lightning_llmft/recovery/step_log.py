@@ -84,7 +84,7 @@ class StepLog:
         self.cells_after_pass: Cells = {}
         self.edits: list[TensorCopies] = []
         self._gradients: GradientWatch | None = None
-        self._gradients_changed = False
+        self._gradients_changed = self._rewrites_gradients = False
 
     def since(self, number: int) -> list[Step]:
         return [step for step in self.past if step.number >= number]
@@ -120,11 +120,12 @@ class StepLog:
     def before_user_code(self, *, thorough: bool) -> None:
         self._attributes.before_user_code()
         if self.current is not None:
-            self._gradients = GradientWatch(self._loop.state, thorough=thorough)
+            self._gradients = GradientWatch(self._loop.state, thorough=thorough or self._rewrites_gradients)
 
     def after_user_code(self) -> bool:
         """Returns whether it changed something that earlier steps would not see as it was."""
         if watch := self._gradients:
+            self._rewrites_gradients |= watch.was_written()
             self._gradients, self._gradients_changed = None, watch.has_changed() or self._gradients_changed
         return self._attributes.after_user_code()
 

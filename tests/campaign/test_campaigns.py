@@ -19,6 +19,8 @@ from lightning_llmft.campaign.folder import Folder
 from lightning_llmft.cli.main import main
 from tests.campaign.recipes import HERE, MARKUP, accuracy, plain_plan, plan, rows
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PLAN = plain_plan(step_trials=60, full_trials=16, metric=f"{HERE}.{accuracy.__name__}", higher_is_better=True)
 

@@ -17,6 +17,8 @@ from lightning_llmft.detection.model import load_model, shipped_model
 from tests.campaign.recipes import plan, rows
 from tests.support import fit, gradient_fault
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {"phases": [20, 110], "bits": {"sign": 1, "exponent": 8}, "counts": [10, 100]}
 PLAN = plan(step_trials=500, full_trials=0, paired=False, faults=FAULTS)
 

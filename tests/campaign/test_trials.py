@@ -20,7 +20,10 @@ from lightning_llmft.campaign.trials import Target, Trial, Trials
 from tests.campaign.recipes import HERE, classifier, plain_plan, plan
 from tests.support import TinyLM, bits, fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*never struck", "ignore:Be aware that when using `ckpt_path`")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*never struck", "ignore:Be aware that when using `ckpt_path`"),
+]
 STATEFUL = {"model": f"{HERE}.Stateful", "data": f"{HERE}.Data", "trainer": {"accumulate_grad_batches": 2}}
 
 

@@ -17,6 +17,8 @@ from tests.ranks import run_on_ranks
 from tests.support import MemoryLogger, assert_same, gradient_fault, weight_fault
 from tests.support import fit as fit_tiny
 
+pytestmark = pytest.mark.slow
+
 RECIPE = Path(__file__).parents[2] / "recipes/gpt2.yaml"
 
 

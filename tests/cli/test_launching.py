@@ -14,6 +14,8 @@ from lightning_llmft import ConfigurationError
 from lightning_llmft.cli.launch import fit_to_launcher
 from tests.ranks import free_port
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 RECIPES = Path(__file__).parents[2] / "recipes"
 SMALL = ["--data.max_length=32", "--data.batch_size=2", "--trainer.accelerator=cpu", "--trainer.val_check_interval=2"]

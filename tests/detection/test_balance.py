@@ -5,6 +5,7 @@ from torch import nn
 
 from lightning_llmft.detection.balance import WHOLE_MODEL, Balance
 from lightning_llmft.detection.history import History
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import Series
 from lightning_llmft.pytorch.parallelism import Parallelism
@@ -76,5 +77,6 @@ def test_a_slope_is_the_derivative_by_the_tensors_scale(sparse):
     scale = torch.ones((), requires_grad=True)
     [expected] = torch.autograd.grad(model[1:](scale * model[0](tokens)).sum(), scale)
     (8 * model(tokens).sum()).backward()
-    slopes = Probes(model, Parallelism(model)).read(dict(model.named_parameters()), torch.tensor(8.0)).slopes
+    optimizers = [torch.optim.SGD(model.parameters())]
+    slopes = Probes(TrainingState(model, lambda: optimizers), Parallelism(model)).read(torch.tensor(8.0)).slopes
     assert slopes.by_name()["0.weight"] == pytest.approx(expected.item(), rel=1e-4)

@@ -27,6 +27,8 @@ from tests.support import (
     weight_fault,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class FlipBetweenSteps(Callback):
     """In a hook, where checksums alone would take it for an edit."""

@@ -25,6 +25,8 @@ from tests.frameworks.loops import adam, batches, start
 from tests.ranks import on_ranks
 from tests.support import TinyLM, bits, fit, gradient_fault, sequences, weight_fault
 
+pytestmark = pytest.mark.slow
+
 
 class CpuDeepSpeed(DeepSpeedStrategy):
     """Lightning insists on a GPU. DeepSpeed's engine does not."""

@@ -28,6 +28,8 @@ from tests.distributed.strategies import expect
 from tests.ranks import on_ranks, rank, run_on_ranks, world
 from tests.support import bits, from_all_ranks, once
 
+pytestmark = pytest.mark.slow
+
 STEPS = 11  # an epoch has four
 
 

@@ -34,6 +34,7 @@ def held_out():
     return DataLoader(sequences(24, seed=1), batch_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "ranks"), LAYOUTS)
 @on_ranks()
 def test_replaying_every_step_changes_nothing(layout, ranks):
@@ -44,6 +45,7 @@ def test_replaying_every_step_changes_nothing(layout, ranks):
     assert rank() or run.count("replays") >= 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "ranks"), LAYOUTS)
 @on_ranks()
 def test_faults_on_one_rank_are_repaired_and_it_is_named(layout, ranks):
@@ -65,6 +67,7 @@ def test_faults_on_one_rank_are_repaired_and_it_is_named(layout, ranks):
     expect({flip.rank for flip in run.flips}, {0, 1, last})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
@@ -88,6 +91,7 @@ def test_other_precisions(layout, precision):
     expect(latest_checkpoint(".").name, stop.value.checkpoint.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 @on_ranks(3)
 def test_nan_on_one_rank_of_three_in_each_micro_batch(layout):
@@ -111,6 +115,7 @@ def test_an_audit_finds_the_rank_of_the_smallest_fault(layout):
     expect(blamed(run), [(3, "transient", 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1"])
 @on_ranks(2)
 def test_features_come_from_a_ranks_own_gradients(layout):
@@ -120,6 +125,7 @@ def test_features_come_from_a_ranks_own_gradients(layout):
     assert healthy < 1 and struck > 30, (healthy, struck)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_an_infinity_in_one_shard_alarms_every_rank():
     def infinity(values, _):
@@ -131,6 +137,7 @@ def test_an_infinity_in_one_shard_alarms_every_rank():
     expect(blamed(recover([fault], **under("fsdp2", steps=6))), [(4, "transient", None)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "stage", "culprit"),
     [
@@ -161,6 +168,7 @@ class Normed(TinyLM):
         return self.head(self.statistics(self.blocks(self.embed(tokens)).transpose(1, 2)).transpose(1, 2))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_buffers_and_unused_parameters():
     options = under("ddp", Normed, steps=9, accumulate_grad_batches=2)
@@ -169,6 +177,7 @@ def test_buffers_and_unused_parameters():
     expect(blamed(run), [(3, "transient", 1), (7, "corrupt_state", 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["gradient_as_bucket_view", "static_graph"])
 @on_ranks(3)
 def test_options_of_ddp(option):
@@ -176,6 +185,7 @@ def test_options_of_ddp(option):
     expect(len(blamed(recover([gradient_fault(4, rank=1), weight_fault(6, rank=2)], **options))), 2)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_fsdp1_with_flat_parameters():
     class Flat(TinyLM):
@@ -188,6 +198,7 @@ def test_fsdp1_with_flat_parameters():
     expect(blamed(run), [(3, "transient", 1), (11, "corrupt_state", 1)])
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_fault_in_ddps_first_step_is_repaired_to_round_off():
     options = under("ddp", steps=4)
@@ -220,6 +231,7 @@ def test_a_clean_step_adds_one_collective_even_with_a_snapshot(layout):
     assert rank() or run.count("snapshots") == 5
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_the_false_alarm_rate_is_the_jobs():
     rate, steps = 0.1, 250
@@ -229,6 +241,7 @@ def test_the_false_alarm_rate_is_the_jobs():
     expect({alarm.rank for alarm in run.alarms}, set(range(world())))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_rank_zero_reports_for_all():
     alerts = []

@@ -25,6 +25,8 @@ from tests.frameworks.loops import Net, arguments, in_transformers, result_of, s
 from tests.ranks import on_ranks, rank
 from tests.support import from_all_ranks, gradient_fault, on_any_rank, weight_fault
 
+pytestmark = pytest.mark.slow
+
 
 def recovers(train, faults, **options):
     clean, recovery = train(None), DualRecovery(**options)

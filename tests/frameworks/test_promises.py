@@ -58,6 +58,7 @@ def test_the_three_promises(framework, ranks):
         expect(set(FRAMEWORKS[framework]([FaultDetector()], resume=checkpoint).differences(clean)) - {"logged"}, set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "options"), [*((name, {}) for name in OWN_LOOPS), ("accelerate", {"precision": "fp16"})], ids=str
 )
@@ -66,6 +67,7 @@ def test_the_three_promises_under_fsdp2(framework, options):
     keeps_the_promises(functools.partial(FRAMEWORKS[framework], sharded=True, **options), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("framework", "options"),
@@ -84,6 +86,7 @@ def test_the_three_promises_in_other_precisions(framework, options, ranks):
     keeps_the_promises(functools.partial(FRAMEWORKS[framework], **options), ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "ranks", "sharded"),
     [*((framework, ranks, False) for framework in OWN_LOOPS for ranks in (1, 2)), ("fabric", 2, True)],

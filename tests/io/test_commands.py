@@ -15,6 +15,8 @@ from lightning_llmft.io.advice import plan
 from tests.io.test_readers import COMMAND, needs
 from tests.support import fit, weight_fault
 
+pytestmark = pytest.mark.slow
+
 
 def report(*paths):
     assert main(["io", "report", *paths, "--json", "report.json", "--html", "report.html"]) == 0

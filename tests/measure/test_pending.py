@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.accelerator import accelerator_path, counted
-from lightning_llmft.measure.pending import Pending, scalars
+from lightning_llmft.measure.pending import Pending
 from lightning_llmft.measure.scan import checksum, checksums
 
 
@@ -13,11 +13,15 @@ def test_results_that_were_queued_together_cost_one_wait(order):
     tensor = torch.tensor([1.0, 2.0])
     expected = [[1.0, 2.0], {"a": checksum(tensor)}, 2.0]
     with accelerator_path(), counted() as counts:
-        queued = [scalars(list(tensor)), checksums({"a": tensor}), Pending([tensor], lambda got: got[0][1].item())]
+        queued = [
+            Pending([tensor], lambda got: got[0].tolist()),
+            checksums({"a": tensor}),
+            Pending([tensor], lambda got: got[0][1].item()),
+        ]
         assert counts.waits == 0
         assert [queued[at].result() for at in order] == [expected[at] for at in order]
         assert counts.waits == 1
-        later = scalars([tensor[0]])
+        later = Pending([tensor[:1]], lambda got: got[0].tolist())
         assert queued[0].result() == expected[0] and counts.waits == 1
         assert later.result() == [1.0] and counts.waits == 2
 

@@ -224,15 +224,20 @@ def near(value, **tolerance):
 def assert_same_trial(new, stored):
     """What a fault has made huge is rounded. So the order of summation moves its last digits, and all of a balance."""
     names = document("campaign/campaign.json")["feature_names"]
+    # Where the squares overflowed fp32, 0.2.0 took a tensor's largest element for its norm.
+    overflowed = isinstance(stored.get("grad_norm"), float) and stored["grad_norm"] > 1e19
     for column, value in stored.items():
         if column == "features":
             for name, one, other in zip(names, new[column], value, strict=True):
                 if not name.startswith(("imbalance", "excess")):
-                    assert one == near(other, rel=1e-3, abs=0.01), (stored["id"], name)
+                    assert one == near(other, rel=0.05 if overflowed else 1e-3, abs=0.01), (stored["id"], name)
+        elif column == "grad_norm" and overflowed:
+            assert value * 0.9999 <= new[column] < value * 100, stored["id"]
         else:
             assert new[column] == near(value, rel=1e-4), (stored["id"], column)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forks", ["kept", "deleted"])
 def test_an_unfinished_campaign_goes_on_to_the_stored_rows(forks):
     rows = Path("unfinished-campaign/trials.jsonl")

@@ -234,3 +234,13 @@ def test_the_detector_alone_is_told_of_tensors_that_update_themselves():
     assert fit([FaultDetector(self_updating=["teacher", "cache"])], SelfUpdating, steps=10).alarms == []
     undeclared = fit([FaultDetector(self_updating=["cache"])], SelfUpdating, steps=10).alarms
     assert [(alarm.step, alarm.kind) for alarm in undeclared] == [(step, "checksum") for step in range(3)]
+
+
+def test_a_clip_that_only_measures_may_run_between_micro_batches():
+    def log_norm(trainer, module, outputs, batch, batch_idx):
+        if batch_idx % 3 == 0:
+            nn.utils.clip_grad_norm_(module.parameters(), float("inf"))
+
+    options = {"steps": 8, "accumulate_grad_batches": 2}
+    run = fit([DualRecovery(), LambdaCallback(on_train_batch_end=log_norm)], **options)
+    assert_same(run, fit(**options))

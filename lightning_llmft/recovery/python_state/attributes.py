@@ -1,12 +1,19 @@
 """Finding the attributes that user code changes, so that steps which run again see them as they were."""
 
-from collections.abc import Callable
 from typing import Any
 
 from lightning_llmft.engine.events import Rewinds
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.index import TensorIndex
-from lightning_llmft.recovery.python_state.state import EVERYTHING, SMALL_TENSORS, Cell, Cells, PythonState
+from lightning_llmft.recovery.python_state.state import (
+    EVERYTHING,
+    NOTHING,
+    SMALL_TENSORS,
+    Cell,
+    Cells,
+    PythonState,
+    WatchedScan,
+)
 from lightning_llmft.text import listed
 
 
@@ -26,10 +33,10 @@ class AttributeWatch:
         self.late: Cells = {}
         self.not_rewound: list[str] = []
         self._before_step: Cells | None = None
-        self._last_scan: tuple[Cells, Callable[[], bool]] | None = None
+        self._last_scan: WatchedScan | None = None
         self._is_between_steps = False
         self._hook_tables: tuple[TensorIndex | None, list[Any]] = None, []
-        self._at_snapshot: Cells | None = None
+        self._at_snapshot: WatchedScan | None = None
         self._hooks = 0
 
     @property
@@ -55,7 +62,7 @@ class AttributeWatch:
         self.learn()
         if self._at_snapshot is None:
             return False
-        changed = self._python_state.changed_between(self._at_snapshot, self._python_state.scan(SMALL_TENSORS))
+        changed, _ = self._since(self._at_snapshot, SMALL_TENSORS)
         found = self._follow(changed)
         self.late |= found
         partial = [cell for cell, old in self.late.items() if old and not old.is_whole and cell.holds(old)]
@@ -70,29 +77,34 @@ class AttributeWatch:
 
     def note_snapshot(self) -> bool:
         """Returns whether anything changed unnoticed, so that older steps should not run again."""
-        now = self._python_state.scan(SMALL_TENSORS)
-        changed = {} if self._at_snapshot is None else self._python_state.changed_between(self._at_snapshot, now)
+        changed, self._at_snapshot = self._since(self._at_snapshot, SMALL_TENSORS)
         self._follow(changed)
-        self._at_snapshot, self._hooks = now, self._hook_count()
+        self._hooks = self._hook_count()
         self.late, self.not_rewound = {}, []
         return bool(changed)
 
     def before_user_code(self) -> None:
-        if self._last_scan is None or not self._last_scan[1]():
-            self._last_scan = self._python_state.watched_scan()
+        if self._last_scan is None or not self._last_scan.is_current():
+            self._last_scan = self._python_state.watched_scan(NOTHING)
         self._is_between_steps = True
 
     def after_user_code(self) -> bool:
         """Returns whether it changed something that was not followed yet."""
         changed: Cells = {}
-        if self._is_between_steps and self._last_scan and not self._last_scan[1]():
-            before, self._last_scan = self._last_scan[0], self._python_state.watched_scan()
-            changed = self._python_state.changed_between(before, self._last_scan[0])
+        if self._is_between_steps:
+            changed, self._last_scan = self._since(self._last_scan, NOTHING)
             self._python_state.follow(
                 {cell: old for cell, old in changed.items() if cell.table.rewind_flags or not cell.is_flag}
             )
         self._is_between_steps = False
         return bool(changed) or self.hooks_changed
+
+    def _since(self, scan: WatchedScan | None, copy_up_to: float) -> tuple[Cells, WatchedScan]:
+        """What has changed, and a scan of the present."""
+        if scan and scan.is_current():
+            return {}, scan
+        now = self._python_state.watched_scan(copy_up_to)
+        return self._python_state.changed_between(scan.cells, now.cells) if scan else {}, now
 
     def _follow(self, changed: Cells) -> Cells:
         found = {cell: old for cell, old in changed.items() if not cell.is_flag or self._may_rewind_flag(cell)}

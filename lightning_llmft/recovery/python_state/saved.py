@@ -75,7 +75,10 @@ class _SavedTensor(Saved):
         return [self]
 
     def is_current(self) -> bool:
-        return self._version == self.value._version
+        if self._data is None:
+            return self._version == self.value._version
+        now = self.value.detach().cpu()  # its wait also covers the copy that it is compared with
+        return now.shape == self._data.shape and torch.equal(raw_bytes(now), raw_bytes(self._data))
 
     def is_like(self, other: Saved) -> bool:
         if not isinstance(other, _SavedTensor) or self.value is not other.value:

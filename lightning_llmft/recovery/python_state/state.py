@@ -6,7 +6,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -78,6 +78,13 @@ class Cell:
 
 
 Cells = dict[Cell, Saved | None]
+
+
+class WatchedScan(NamedTuple):
+    """``is_current`` tells whether another scan would find the same, in a fraction of its time."""
+
+    cells: Cells
+    is_current: Callable[[], bool]
 
 
 @dataclass
@@ -208,10 +215,9 @@ class PythonState:
         """The attributes that are not followed yet."""
         return self._scan(self._searched_tables(), copy_up_to)
 
-    def watched_scan(self) -> tuple[Cells, Callable[[], bool]]:
-        """A scan without copies, and a quick test of whether another would find the same."""
+    def watched_scan(self, copy_up_to: float) -> WatchedScan:
         tables, contents, index = self._searched_tables(), Contents(), self._state.latest_index
-        scan, followed = self._scan(tables, NOTHING), len(self._followed)
+        scan, followed = self._scan(tables, copy_up_to), len(self._followed)
         for table in tables:
             contents.add(table.entries, ())
         parts = []
@@ -223,7 +229,7 @@ class PythonState:
             is_whole = index is self._state.latest_index and followed == len(self._followed)
             return is_whole and contents.are_same() and all(part.is_current() for part in parts)
 
-        return scan, is_current
+        return WatchedScan(scan, is_current)
 
     def _searched_tables(self) -> list[Table]:
         self._state.index()
