@@ -1,17 +1,16 @@
-"""The largest magnitude of each layer's output, from hooks that do little more than keep a reference."""
+"""The largest magnitude of each layer's output, from probes that do little more than keep a reference."""
 
-import functools
 import math
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_compiling
-from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric
 
 from lightning_llmft.measure import scan
@@ -28,11 +27,15 @@ _MASKS = np.array([torch.finfo(dtype).max for dtype in (torch.float16, torch.bfl
 _LARGEST_HELD, _MOST_HELD = 1 << 16, 1 << 20
 _PEAKS = scan.Scan(peaks=True)
 _is_transformed = torch._C._are_functorch_transforms_active
+# A module calls what it finds here in place of its `_call_impl`. A forward hook would send every call down that
+# method's slow path, which adds a twentieth to a host-bound step. Copies and pickles leave this attribute out.
+_CALL = "_compiled_call_impl"
+# Held in place of an output whose peak is known already, and of one that has none.
+_KNOWN, _UNMEASURABLE = torch.zeros((), device="cpu"), torch.zeros((), dtype=torch.int32, device="cpu")
 
 
 class OutputProbes:
-    """Hooks are on the model only between ``attach`` and ``detach``, so validation never meets them. A copy or a
-    pickle that is made in between leaves them out.
+    """Probes are on the model only between ``attach`` and ``detach``, so validation never meets them.
 
     Attributes:
         names: Of the layers that are probed.
@@ -41,18 +44,18 @@ class OutputProbes:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._key = RemovableHandle(OrderedDict()).id
         self.names: list[str] = []
         self.unprobed = 0
         self._index: TensorIndex | None = None
         self._modes = Contents()
-        self._hooks: list[tuple[Any, dict[str, Any], Callable[..., None], Callable[..., Any]]] = []
-        self._attached = self._hooks
+        self._probes: list[tuple[dict[str, Any], MethodType]] = []
+        self._attached = self._probes
+        self._known_peaks: dict[int, float] = {}
         self._calls: list[str] = []
         self._held: list[Tensor] = []
         self._held_elements = 0
         self._scans: list[Pending[scan.Rows]] = []
-        self._last_large: tuple[Callable[[], Tensor | None], int, Tensor] | None = None
+        self._last_large: tuple[Callable[[], Tensor | None], int, Tensor | float] | None = None
         self._grouping: tuple[list[str], tuple[str, ...], np.ndarray, np.ndarray] | None = None
 
     def find_layers(self, index: TensorIndex) -> None:
@@ -67,7 +70,7 @@ class OutputProbes:
             if (is_fusable and not module.training) or isinstance(module, torch.jit.ScriptModule):
                 hidden.update(module.modules())
             if module._modules:
-                self._modes.add_entries(vars(module), ["_compiled_call_impl", "forward", *["training"] * is_fusable])
+                self._modes.add_entries(vars(module), [_CALL, "forward", *["training"] * is_fusable])
         covered = {part for module in index.modules for part in _parts_of_adapter(module)}
         # Blocks too: a norm turns a huge value in the residual stream into zeros, which no leaf would show.
         layers = [
@@ -79,18 +82,22 @@ class OutputProbes:
         ]
         probed = [(name, module) for name, module in layers if name and module not in hidden]
         self.names, self.unprobed = [name for name, _ in probed], sum(module in hidden for _, module in layers)
-        self._hooks = []
+        self._probes = []
         for name, module in probed:
-            table = module._forward_hooks
             # A held output keeps its graph alive, so none is held past the end of the network.
             is_outermost = bool(module._modules) and 2 * sum(1 for _ in module.modules()) > len(index.modules)
-            probe = self._probe(name, module, is_outermost)
-            self._hooks.append((table, vars(table), probe, functools.partial(self._without_probe, table)))
+            self._probes.append((vars(module), self._probed_call(name, module, is_outermost)))
 
-    def _probe(self, name: str, layer: nn.Module, is_outermost: bool) -> Callable[..., None]:
-        def probe(module: nn.Module, _: Any, output: Any) -> None:
-            # A shallow copy that was made during the pass has the hook too.
-            if is_compiling() or module is not layer or _is_transformed():
+    def _probed_call(self, name: str, layer: nn.Module, is_outermost: bool) -> MethodType:
+        # A bound method of this name, so that a class which copies or pickles it all the same gets its own.
+        def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            output = module._call_impl(*args, **kwargs)
+            if module is layer:
+                probe(output)
+            return output
+
+        def probe(output: Any) -> None:
+            if is_compiling() or _is_transformed():
                 return
             if type(output) is not Tensor and (output := main_output(output)) is not None:
                 output = local(output)
@@ -103,22 +110,18 @@ class OutputProbes:
             if is_outermost or self._held_elements > _MOST_HELD:
                 self._scan_held()
 
-        return probe
+        skip_code(_call_impl.__code__)  # after a graph break, torch.compile must start at `forward`, as without us
+        return MethodType(_call_impl, layer)
 
     def _reduced(self, output: Tensor) -> Tensor:
         # A block often returns its last layer's output, which need not be read twice.
         last, version = self._last_large, version_of(output)
-        if last and last[0]() is output and last[1] == version:
+        if not (last and last[0]() is output and last[1] == version):
+            last = self._last_large = weakref.ref(output), version, _peak(output)
+        if isinstance(last[2], Tensor):
             return last[2]
-        if not output.is_floating_point() or output.element_size() == 1 or output.layout != torch.strided:
-            peak = torch.zeros((), dtype=torch.int32, device="cpu")  # not measurable
-        elif scan.on_host(output.device):
-            peak = torch.from_numpy(_PEAKS([output]).result().peaks)
-        else:
-            with torch.no_grad():
-                peak = torch.linalg.vector_norm(output, math.inf)
-        self._last_large = weakref.ref(output), version, peak
-        return peak
+        self._known_peaks[len(self._calls)] = last[2]
+        return _KNOWN
 
     def _scan_held(self) -> None:
         if self._held:
@@ -126,24 +129,21 @@ class OutputProbes:
             self._held, self._held_elements = [], 0
 
     def attach(self) -> None:
-        # Straight into the tables, since a handle for each layer and pass costs more than a small layer's probe.
-        self._attached, key = self._hooks, self._key
-        for table, attributes, probe, reduce in self._attached:
-            table[key] = probe
-            attributes["__reduce_ex__"] = reduce
-
-    def _without_probe(self, hooks: dict[int, Any], _: int) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter([item for item in hooks.items() if item[0] != self._key])
+        self._attached = self._probes
+        for attributes, call in self._attached:
+            if attributes.get(_CALL) is None:
+                attributes[_CALL] = call
 
     def detach(self) -> None:
-        for table, attributes, _, _ in self._attached:
-            table.pop(self._key, None)
-            attributes.pop("__reduce_ex__", None)
+        for attributes, call in self._attached:
+            if attributes.get(_CALL) is call:  # unless the pass has compiled the module
+                del attributes[_CALL]
         self._attached = []
         self._scan_held()
 
     def clear(self) -> None:
         self._calls, self._held, self._held_elements, self._scans, self._last_large = [], [], 0, [], None
+        self._known_peaks = {}
 
     def read(self) -> Series:
         """Over all calls since ``clear``, in the order of each layer's first."""
@@ -152,6 +152,7 @@ class OutputProbes:
         if not scans:
             return Series((), np.zeros(0))
         peaks, measurable = np.concatenate([rows.peaks for rows in scans]), [rows.measurable for rows in scans]
+        peaks[list(self._known_peaks)] = list(self._known_peaks.values())
         if not all(map(np.all, measurable)):
             kept = np.flatnonzero(np.concatenate(measurable))
             peaks, calls = peaks[kept], [calls[at] for at in kept]
@@ -163,6 +164,15 @@ class OutputProbes:
         _, layers, order, starts = self._grouping
         peaks[(peaks[:, None] == _MASKS).any(axis=1)] = math.inf
         return Series(layers, np.maximum.reduceat(peaks[order], starts) if layers else peaks)
+
+
+def _peak(output: Tensor) -> Tensor | float:
+    if (peak := scan.peak_on_host(output)) is not None:
+        return peak
+    if not output.is_floating_point() or output.element_size() == 1 or output.layout != torch.strided:
+        return _UNMEASURABLE
+    with torch.no_grad():
+        return torch.linalg.vector_norm(output, math.inf)
 
 
 def _parts_of_adapter(module: nn.Module) -> list[nn.Module]:

@@ -380,3 +380,15 @@ extern "C" void llmft_scan(char *table, int64_t count, int64_t room, int wanted,
         results[4 * count + index] = totals.dot;
     }
 }
+
+// Of one tensor. Negative unless it is an array of floats in host memory.
+extern "C" double llmft_peak(void *tensor, int threads) {
+    constexpr int64_t ROOM = 8;
+    alignas(Entry) char table[sizeof(Entry) + ROOM * sizeof(Dimension)];
+    Summary summary = llmft_describe(&tensor, nullptr, 1, table, ROOM);
+    if (!summary.is_usual || !summary.is_on_host || summary.dimensions > ROOM || entry_at(table, ROOM, 0).kind[0] < FLOAT16)
+        return -1;
+    double results[5];
+    llmft_scan(table, 1, ROOM, PEAKS, threads, results);
+    return results[3];
+}

@@ -163,6 +163,13 @@ def on_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def peak_on_host(tensor: Tensor) -> float | None:
+    """Of a plain tensor of floats in host memory, or else None. Within a pass, a ``Scan`` costs more than the read."""
+    if type(tensor) is not Tensor or not on_host(_CPU) or (loaded := scan_native.library()) is None:
+        return None
+    return scan_native.peak(loaded, tensor)
+
+
 def checksums(tensors: Mapping[str, Tensor]) -> Pending[Checksums]:
     names = list(tensors)
     scanned = _CHECKSUMS(list(tensors.values()))

@@ -76,6 +76,7 @@ def library() -> ctypes.CDLL | None:
     loaded.llmft_start(addresses, _memory(kinds), _memory(float8_values()))
     loaded.llmft_describe.argtypes, loaded.llmft_describe.restype = [pointer, pointer, long, pointer, long], _Summary
     loaded.llmft_scan.argtypes = [pointer, long, long, ctypes.c_int, ctypes.c_int, pointer]
+    loaded.llmft_peak.argtypes, loaded.llmft_peak.restype = [pointer, ctypes.c_int], ctypes.c_double
     return loaded
 
 
@@ -104,3 +105,8 @@ def scan(loaded: ctypes.CDLL, table: np.ndarray, wanted: Wanted) -> np.ndarray:
     threads = 1 if _forks else torch.get_num_threads()
     loaded.llmft_scan(_memory(table), count, (width - SHAPE) // 3, wanted, threads, _memory(results))
     return results
+
+
+def peak(loaded: ctypes.CDLL, tensor: Tensor) -> float | None:
+    found = loaded.llmft_peak(tensor._cdata, 1 if _forks else torch.get_num_threads())
+    return None if found < 0 else found

@@ -4,6 +4,7 @@ import copy
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -82,6 +83,6 @@ def _is_compiled(module: nn.Module) -> bool:
     own = vars(module)
     return (
         "_orig_mod" in module._modules
-        or own.get("_compiled_call_impl") is not None
+        or not isinstance(own.get("_compiled_call_impl"), MethodType | None)  # a method is our probe
         or hasattr(own.get("forward", getattr(type(module), "forward", None)), "_torchdynamo_orig_callable")
     )

@@ -88,7 +88,7 @@ def loop(request):
 def test_a_clean_step_reports_its_features_and_nothing_else(loop):
     assert (loop.alarms, loop.events, loop.counts["steps"], loop.counts["features"]) == ([], [], 3, 3)
     assert loop.engine.is_at_rest
-    assert not any(module._forward_hooks for module in loop.model.modules())
+    assert not any(module._compiled_call_impl for module in loop.model.modules())
 
 
 @pytest.mark.parametrize("window", [1, 4])

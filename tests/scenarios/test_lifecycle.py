@@ -97,7 +97,7 @@ def leftovers(model, trainer):
     owners = [trainer, trainer.strategy, trainer.fit_loop, loops.val_loop, loops.automatic_optimization]
     owners += [*trainer.loggers, *trainer.callbacks]
     wrappers = [name for owner in owners for name, value in vars(owner).items() if hasattr(value, "__wrapped__")]
-    hooks = [module._forward_hooks for module in model.modules()]
+    hooks = [module._forward_hooks or module._compiled_call_impl for module in model.modules()]
     hooks += [weight._backward_hooks for weight in model.parameters()]
     hooks += [optimizer._optimizer_step_post_hooks for optimizer in trainer.optimizers]
     return wrappers + [table for table in hooks if table]

@@ -1,0 +1,70 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_llmft.measure.index import TrainingState
+from lightning_llmft.measure.outputs import OutputProbes
+from lightning_llmft.measure.scan import peak_on_host
+
+
+def probed(model):
+    probes = OutputProbes(model)
+    probes.find_layers(TrainingState(model, list).index())
+    probes.attach()
+    return probes
+
+
+@pytest.mark.parametrize("rows", [2, 20_000], ids=["held", "reduced at once"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_layers_peak_over_all_its_calls(rows, dtype):
+    model = nn.Sequential(nn.Sequential(nn.Linear(3, 8), nn.Tanh()), nn.Linear(8, 1)).to(dtype)
+    inputs = torch.randn(2, rows, 3, dtype=dtype)
+    parts = {"0.0": model[0][0], "0.1": model[0], "0": model[0], "1": model}
+    expected = {name: max(part(one).abs().max().item() for one in inputs) for name, part in parts.items()}
+    probes = probed(model)
+    for one in inputs:
+        model(one)
+    probes.detach()
+    model(100 * inputs)
+    assert list(probes.read().by_name().items()) == list(expected.items())
+
+
+def test_the_peak_of_one_tensor():
+    values = torch.randn(300, 500)
+    assert peak_on_host(values.T[::2]) == values.T[::2].abs().max().item()
+    assert math.isnan(peak_on_host(values.sqrt()))
+    assert [peak_on_host(other) for other in (values.int(), values.to_sparse())] == [None, None]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_computes_with_its_own_weights_even_if_its_class_keeps_every_attribute(clone):
+    model, inputs = nn.Sequential(nn.RNN(2, 2, bias=False)), torch.ones(1, 2)
+    probes = probed(model)
+    other = clone(model)
+    nn.init.zeros_(other[0].weight_ih_l0)
+    assert not other(inputs)[0].any()
+    assert probes.read().names == ()
+    assert model(inputs)[0].any()
+
+
+def test_a_compiled_function_with_graph_breaks_gets_the_same_graphs():
+    class Breaks(nn.Linear):
+        def forward(self, inputs):
+            hidden = super().forward(inputs).tanh()
+            torch._dynamo.graph_break()
+            return hidden * 2 + 1
+
+    def graphs(attach):
+        torch.compiler.reset()
+        found, model = [], nn.Sequential(*(Breaks(2, 2) for _ in range(12)))
+        attach(model)
+        run = torch.compile(lambda inputs: model(inputs).sum(), backend=lambda graph, _: found.append(graph) or graph)
+        run(torch.ones(2))
+        torch.compiler.reset()
+        return [[node.op for node in graph.graph.nodes] for graph in found]
+
+    assert graphs(probed) == graphs(lambda _: None) != []
