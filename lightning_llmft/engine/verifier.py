@@ -87,7 +87,7 @@ class StateVerifier:
         rotation, before = self._rotation, self._expected
         selection = rotation.everything if complete and self._with_checksums else rotation.awake
         rows = self._scan(_CHECK_WITH_PEAKS if self._with_checksums else _PEAKS, selection)
-        places, updated = selection.places, self._index.updated
+        places, updated, self._versions = selection.places, self._index.updated, versions_of(self._index.tensors)
 
         def sizes(found: Rows) -> Sizes:
             return {name: Series(names, found.peaks[places.searchsorted(at)]) for name, (names, at) in updated.items()}
@@ -120,6 +120,8 @@ class StateVerifier:
         rotation = self._rotation
         partial = rotation.turn(self._steps) if takes_turn else rotation.awake
         self._scan(_CHECK, rotation.everything if complete else partial)
+        if complete or not takes_turn:  # otherwise the update follows, which notes them
+            self._versions = versions_of(self._index.tensors)
 
         def compare(after: Series) -> list[str]:
             if changed := differing(before.result(), after):
@@ -143,7 +145,6 @@ class StateVerifier:
 
         if self._with_checksums:
             self._expected = rows.then(merge)
-        self._versions = versions_of(self._index.tensors)
         return rows
 
     # Frozen tensors.
@@ -218,7 +219,9 @@ class StateVerifier:
     def touched(self) -> list[str]:
         """What Python code may have written to since the last scan or ``note_versions``."""
         self._listening_between_steps.close()
-        old, new, reached, self._reached = self._index, self.state.index(), self._reached, None
+        state, old, reached, self._reached = self.state, self._index, self._reached, None
+        # Where no user code is known to have run, a new tensor can wait for the next scan.
+        new = old if reached is None and old.holds(state.optimizers, state.parameter_groups()) else state.index()
         names = [name for key in reached or () for name in old.storages.get(key, ())]
         if (versions := versions_of(old.tensors)) != self._versions:
             names += [old.names[place] for place in np.flatnonzero(np.not_equal(versions, self._versions))]

@@ -86,7 +86,7 @@ class TensorIndex:
 
     def _watch(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> None:
         self._roots = _roots(optimizers, groups)
-        self._flagged = [*self.parameters, *self._weights]
+        self._flagged = list({id(weight): weight for weight in (*self.parameters, *self._weights)}.values())
         self._flags = list(map(_requires_grad, self._flagged))
         self._distributed = list(filter(is_distributed, self.tensors))
         self._local_parts = list(map(_shard, self._distributed))
@@ -124,16 +124,20 @@ class TensorIndex:
             self._watch_entry(inner)
 
     def is_current(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> bool:
-        roots, (entries, keys, kinds) = _roots(optimizers, groups), self._numbers
+        entries, keys, kinds = self._numbers
         return (
-            self._can_watch
-            and len(roots) == len(self._roots)
-            and all(map(is_, roots, self._roots))
-            and self._contents.are_same()
+            self.holds(optimizers, groups)
+            and self._contents.have_same_lengths()
             and list(map(type, map(dict.get, entries, keys))) == kinds
             and list(map(_requires_grad, self._flagged)) == self._flags
             and all(map(is_, map(_shard, self._distributed), self._local_parts))
         )
+
+    def holds(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> bool:
+        """Whether each tensor is still in its place. Quicker than ``is_current``, but blind to new ones."""
+        roots = _roots(optimizers, groups)
+        same_roots = len(roots) == len(self._roots) and all(map(is_, roots, self._roots))
+        return self._can_watch and same_roots and self._contents.have_same_members()
 
     def gradients(self) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
         """Names, weights and gradients of the trained weights that have one. The same names are the same tuple."""

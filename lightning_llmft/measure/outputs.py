@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torchmetrics import Metric
 
 from lightning_llmft.measure import scan
@@ -27,6 +27,7 @@ _MASKS = np.array([torch.finfo(dtype).max for dtype in (torch.float16, torch.bfl
 _LARGEST_HELD, _MOST_HELD = 1 << 16, 1 << 20
 _PEAKS = scan.Scan(peaks=True)
 _is_transformed = torch._C._are_functorch_transforms_active
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 # A module calls what it finds here in place of its `_call_impl`. A forward hook would send every call down that
 # method's slow path, which adds a twentieth to a host-bound step. Copies and pickles leave this attribute out.
 _CALL = "_compiled_call_impl"
@@ -53,7 +54,7 @@ class OutputProbes:
         self._known_peaks: dict[int, float] = {}
         self._calls: list[str] = []
         self._held: list[Tensor] = []
-        self._held_elements = 0
+        self._room = _MOST_HELD
         self._scans: list[Pending[scan.Rows]] = []
         self._last_large: tuple[Callable[[], Tensor | None], int, Tensor | float] | None = None
         self._grouping: tuple[list[str], tuple[str, ...], np.ndarray, np.ndarray] | None = None
@@ -92,26 +93,34 @@ class OutputProbes:
         # A bound method of this name, so that a class which copies or pickles it all the same gets its own.
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             output = module._call_impl(*args, **kwargs)
-            if module is layer:
-                probe(output)
-            return output
-
-        def probe(output: Any) -> None:
-            if is_compiling() or _is_transformed():
-                return
-            if type(output) is not Tensor and (output := main_output(output)) is not None:
-                output = local(output)
-            if output is not None and not output.is_nested and (count := output.numel()):
-                if count > _LARGEST_HELD:
-                    output, count = self._reduced(output), 1
+            if module is not layer or is_dynamo_compiling():
+                return output
+            # The usual case makes no further call: between two layers every cache is cold.
+            if type(output) is Tensor and 0 < (count := output.numel()) <= largest and count < self._room:
                 self._calls.append(name)
                 self._held.append(output)
-                self._held_elements += count
-            if is_outermost or self._held_elements > _MOST_HELD:
-                self._scan_held()
+                self._room -= count
+            else:
+                self._probe(name, output, is_outermost)
+            return output
 
+        largest = 0 if is_outermost else _LARGEST_HELD
         skip_code(_call_impl.__code__)  # after a graph break, torch.compile must start at `forward`, as without us
         return MethodType(_call_impl, layer)
+
+    def _probe(self, name: str, output: Any, is_outermost: bool) -> None:
+        if is_compiling() or _is_transformed():
+            return
+        if type(output) is not Tensor and (output := main_output(output)) is not None:
+            output = local(output)
+        if output is not None and not output.is_nested and (count := output.numel()):
+            if count > _LARGEST_HELD:
+                output, count = self._reduced(output), 1
+            self._calls.append(name)
+            self._held.append(output)
+            self._room -= count
+        if is_outermost or self._room <= 0:
+            self._scan_held()
 
     def _reduced(self, output: Tensor) -> Tensor:
         # A block often returns its last layer's output, which need not be read twice.
@@ -125,8 +134,10 @@ class OutputProbes:
 
     def _scan_held(self) -> None:
         if self._held:
+            if any(map(_is_wrapped, self._held)):
+                self._held = [_UNMEASURABLE if _is_wrapped(output) else output for output in self._held]
             self._scans.append(_PEAKS(self._held))
-            self._held, self._held_elements = [], 0
+            self._held, self._room = [], _MOST_HELD
 
     def attach(self) -> None:
         self._attached = self._probes
@@ -142,7 +153,7 @@ class OutputProbes:
         self._scan_held()
 
     def clear(self) -> None:
-        self._calls, self._held, self._held_elements, self._scans, self._last_large = [], [], 0, [], None
+        self._calls, self._held, self._room, self._scans, self._last_large = [], [], _MOST_HELD, [], None
         self._known_peaks = {}
 
     def read(self) -> Series:

@@ -40,7 +40,7 @@ namespace {
 
 constexpr int32_t STRIDED = 0, CPU = 0, CUDA = 1, DTYPE_CODES = 128;
 constexpr int64_t BLOCK = 4096, CHUNK = 64 * BLOCK;  // in bytes: what shares a key, and what a thread takes at a time
-constexpr int64_t PREFETCH = 2048, PARALLEL_FROM = 2 * CHUNK;
+constexpr int64_t PREFETCH = 2048, PARALLEL_FROM = 2 * CHUNK, AHEAD = 6, IMPL_BYTES = 192;
 
 Torch torch;
 int8_t kind_of_code[DTYPE_CODES];
@@ -53,6 +53,10 @@ inline uint64_t key(uint64_t number) {
     uint64_t mixed = (number + 1) * 0x1E3779B97F4A7C15;
     mixed = (mixed ^ mixed >> 32) * 0x2545F4914F6CDD1D;
     return (mixed ^ mixed >> 32) * 0x3F58476D1CE4E5B9;
+}
+
+inline void prefetch(const void *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
 }
 
 template <class To> inline To read(const void *from) {
@@ -334,6 +338,11 @@ extern "C" void llmft_start(const Torch *functions, const int8_t *kinds, const f
 extern "C" Summary llmft_describe(Handle tensors, Handle partners, int64_t count, char *table, int64_t room) {
     Summary summary = {0, true, true};
     for (int64_t index = 0; index < count; index++) {
+        // After a pass these are cold, and waiting for each in turn would take longer than all the rest.
+        if (index + AHEAD < count) {
+            prefetch(tensors[index + AHEAD], IMPL_BYTES);
+            if (partners) prefetch(partners[index + AHEAD], IMPL_BYTES);
+        }
         View own, other;
         summary.is_usual = look_at(tensors + index, own) && (!partners || !partners[index] || look_at(partners + index, other));
         if (!summary.is_usual) break;
@@ -365,7 +374,14 @@ extern "C" void llmft_scan(char *table, int64_t count, int64_t room, int wanted,
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
         for (size_t at = 0; at < jobs.size(); at++) run(jobs[at]);
     } else {
-        for (Job &job : jobs) run(job);
+        for (Job &job : jobs) {
+            if (job.index + 1 < count) {  // a small tensor has ended before the processor thinks of fetching ahead
+                const Entry &next = entry_at(table, room, job.index + 1);
+                for (int64_t address : next.address)
+                    if (address) prefetch((const void *)address, std::min(PREFETCH, next.count * size_of(next.kind[0])));
+            }
+            run(job);
+        }
     }
     auto job = jobs.begin();
     for (int64_t index = 0; index < count; index++) {

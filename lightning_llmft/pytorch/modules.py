@@ -46,8 +46,11 @@ def matching(names: Iterable[str], pattern: str, argument: str) -> list[str]:
 
 
 def _main_key(output: Any) -> Any:
-    entries = output.items() if isinstance(output, Mapping) else enumerate(output)
-    return next((key for key, value in entries if isinstance(value, Tensor) and value.is_floating_point()), None)
+    entries = enumerate(output) if isinstance(output, tuple | list) else output.items()
+    for key, value in entries:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return key
+    return None
 
 
 def main_output(output: Any) -> Tensor | None:

@@ -54,12 +54,15 @@ class Contents:
             self._keys.append(key)
             self._values.append(dict.get(table, key, _MISSING))
 
+    def have_same_lengths(self) -> bool:
+        return list(map(len, self._containers)) == self._lengths
+
+    def have_same_members(self) -> bool:
+        named = map(dict.get, self._tables, self._keys, repeat(_MISSING))
+        return all(map(is_, named, self._values)) and all(map(is_, chain.from_iterable(self._sequences), self._members))
+
     def are_same(self) -> bool:
-        return (
-            list(map(len, self._containers)) == self._lengths
-            and all(map(is_, map(dict.get, self._tables, self._keys, repeat(_MISSING)), self._values))
-            and all(map(is_, chain.from_iterable(self._sequences), self._members))
-        )
+        return self.have_same_lengths() and self.have_same_members()
 
 
 def version_of(tensor: Tensor) -> int:

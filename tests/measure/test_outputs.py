@@ -68,3 +68,15 @@ def test_a_compiled_function_with_graph_breaks_gets_the_same_graphs():
         return [[node.op for node in graph.graph.nodes] for graph in found]
 
     assert graphs(probed) == graphs(lambda _: None) != []
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_outputs_that_cannot_be_read_are_left_out():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Identity())
+    probes = probed(model)
+    torch.func.vmap(torch.func.grad(lambda row: model[0](row).sum()))(torch.ones(3, 2))
+    model[1](torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+    model[1](torch.ones(0))
+    model[1](torch.ones(2, dtype=torch.int64))
+    model[2](torch.full((2,), -3.0))
+    assert probes.read().by_name() == {"2": 3.0}

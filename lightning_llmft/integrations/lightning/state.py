@@ -53,19 +53,21 @@ class LightningSources:
         self._user_code = user_code
         # Observers do not run again, so what they logged must outlast a replay.
         self.logged_by_observers: set[str] = set()
-
-    def registers(self) -> list[Register]:
-        trainer = self._trainer
-        epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+        epoch_loop = self._trainer.fit_loop.epoch_loop
         trackers = (
-            trainer.fit_loop.epoch_progress,
+            self._trainer.fit_loop.epoch_progress,
             epoch_loop.batch_progress,
             epoch_loop.scheduler_progress,
             epoch_loop.automatic_optimization.optim_progress,
         )
+        self._counters = [register for tracker in trackers for register in _progress(tracker)]
+
+    def registers(self) -> list[Register]:
+        trainer = self._trainer
+        epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         return [
-            *(register for tracker in trackers for register in _progress(tracker)),
+            *self._counters,
             attributes(epoch_loop, "_batches_that_stepped"),
             attributes(trainer.fit_loop, "max_batches"),
             attributes(trainer, "accumulate_grad_batches", "gradient_clip_val", "should_stop"),
