@@ -51,7 +51,7 @@ def test_a_deeper_model_gets_no_operator_for_each_weight(setup):
 
 
 @each_setup
-@pytest.mark.parametrize("size", [{}, LARGE_OUTPUTS], ids=["small", "large"])
+@pytest.mark.parametrize("size", [{}, pytest.param(LARGE_OUTPUTS, marks=pytest.mark.slow)], ids=["small", "large"])
 def test_more_weights_in_the_same_layers_add_no_operator(setup, size):
     plain = replace(setup, layers=2, **size)
     biased = replace(plain, biases=True)

@@ -181,7 +181,8 @@ class Snapshots:
 
 
 def _size(tensor: Tensor) -> int:
-    return sum(part.nbytes for inner in inner_tensors(tensor) for part in dense_parts(inner))
+    inner = inner_tensors(tensor)
+    return sum(part.nbytes for one in inner for part in ([one] if one.layout == torch.strided else dense_parts(one)))
 
 
 def _moments_per_weight(state: TrainingState) -> int:
