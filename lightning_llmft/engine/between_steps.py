@@ -52,7 +52,7 @@ class BetweenSteps:
 
     def open(self, opening: Opening) -> None:
         self.opening = opening
-        self._verifier.trace_access()
+        self._verifier.trace_access(is_unscanned=opening is Opening.UNSCANNED)
         if self._verifier.stays_wary and not self._has_told_cost:
             self._has_told_cost = True
             message = (
@@ -67,9 +67,12 @@ class BetweenSteps:
         before, unread = verifier.sums, verifier.unread
         changed = verifier.start_comparison(complete=True).result()
         unverified = changed if opening is Opening.UNSCANNED else [name for name in changed if name in unread]
-        older = set(unverified).difference(touched)
+        wrong = verifier.wrong_at_access
+        now = verifier.sums.by_name() if wrong else {}
+        # What was wrong when the code asked for it, and has changed again, is both damaged and edited.
+        older = set(unverified).difference(touched).union(name for name in wrong if wrong[name] == now.get(name))
         edits, flips = self._sort([name for name in changed if name not in older], before, touched)
-        damage = [name for name in changed if name in older and name not in verifier.self_updating]
+        damage = [name for name in changed if (name in older or name in wrong) and name not in verifier.self_updating]
         return Changes(edits + [PARAMETER_GROUPS] * (PARAMETER_GROUPS in touched), flips + damage)
 
     def close_untouched(self) -> None:

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lightning_llmft.measure.index import TensorIndex, TrainingState
 from lightning_llmft.measure.pending import Pending, ready
 from lightning_llmft.measure.rotation import Rotation, Selection
-from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksum
+from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksum, checksums
 from lightning_llmft.measure.stats import Series, Sizes
 from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
 from lightning_llmft.pytorch.modules import matching
 from lightning_llmft.pytorch.shards import are_plain
-from lightning_llmft.pytorch.writes import listen, versions_of
+from lightning_llmft.pytorch.writes import listen, storage_key, version_of, versions_of
 
 PARAMETER_GROUPS = "the optimizer's parameter groups"
 _NO_SUMS = Series((), np.zeros(0, np.int64))
@@ -44,13 +45,17 @@ class StateVerifier:
         self_updating: Tensors that the recipe itself changes during a step.
         is_complete: Whether the last scan left nothing out.
         found_late: Tensors whose damage waited for their turn, so that steps have run on it.
+        wrong_at_access: Of the last comparison's tensors, those that were wrong before any code asked for them, each
+            with the checksum that it had then.
     """
 
     accepted: StateChecksums
 
-    def __init__(self, state: TrainingState, self_updating: Sequence[str], *, with_checksums: bool) -> None:
+    def __init__(
+        self, state: TrainingState, self_updating: Sequence[str], *, with_checksums: bool, rotates: bool = True
+    ) -> None:
         self.state = state
-        self._with_checksums = with_checksums
+        self._with_checksums, self._rotates = with_checksums, rotates
         names = list(state.model_slots())
         self.self_updating = {name for pattern in self_updating for name in matching(names, pattern, "`self_updating`")}
         self.is_complete = True
@@ -67,6 +72,10 @@ class StateVerifier:
         self._restless: set[str] = set()
         self._accessed: dict[str, int] = {}
         self._reached: set[int] | None = None
+        self._is_unscanned = False
+        # For each tensor that was unverified when code asked for it: its checksums then, and the expected ones.
+        self._at_access: dict[str, tuple[Pending[Checksums], Pending[Series]]] = {}
+        self.wrong_at_access: Checksums = {}
         self._listening: ExitStack | None = None
         self._listening_between_steps = ExitStack()
 
@@ -83,7 +92,8 @@ class StateVerifier:
 
     def accept(self, *, complete: bool = True) -> StateChecksums:
         """Takes the live state for the right one."""
-        self._plan(self.state.index(), complete := complete or self.is_wary)
+        # What the last check left out may be wrong.
+        self._plan(self.state.index(), complete := complete or (self.is_wary and self.is_complete))
         rotation, before = self._rotation, self._expected
         selection = rotation.everything if complete and self._with_checksums else rotation.awake
         rows = self._scan(_CHECK_WITH_PEAKS if self._with_checksums else _PEAKS, selection)
@@ -123,10 +133,16 @@ class StateVerifier:
         if complete or not takes_turn:  # otherwise the update follows, which notes them
             self._versions = versions_of(self._index.tensors)
 
+        at_access, self._at_access = self._at_access, {}
+
         def compare(after: Series) -> list[str]:
-            if changed := differing(before.result(), after):
-                self.found_late.update(name for name in changed if name in unread)
+            wrong = self.wrong_at_access = _wrong_among(at_access)
+            if changed := list(dict.fromkeys([*differing(before.result(), after), *wrong])):
+                self.found_late.update(name for name in changed if name in unread or name in wrong)
                 self._wake(changed)
+                if not self.self_updating.issuperset(changed):
+                    # If that was the recipe's doing after all, it will be known for that the next time.
+                    self.note_edit(was_seen=True)
             return changed
 
         return self._expected.then(compare)
@@ -157,6 +173,7 @@ class StateVerifier:
         if self._is_planned and index is rotation.index:
             return
         candidates = index.frozen - self._restless - self._accessed.keys() - self.self_updating
+        candidates = candidates if self._rotates else set()
         if not complete:  # only a tensor whose checksum is known can rest
             candidates = {name for name in candidates if rotation.resting.get(name) is index.slots[name].tensor}
         self._rotation, self._is_planned = Rotation(index, candidates, are_verified=complete), True
@@ -195,12 +212,16 @@ class StateVerifier:
         self._index = self.state.index()
         self._versions = versions_of(self._index.tensors)
 
-    def trace_access(self) -> None:
-        """Until ``touched`` is called, it also counts a tensor whose memory any code asks for."""
+    def trace_access(self, *, is_unscanned: bool = False) -> None:
+        """Until ``touched`` is called, it also counts a tensor whose memory any code asks for.
+
+        The state ``is_unscanned`` if a pass has run since its last scan.
+        """
         self._listen()
         if self._reached is None:  # not in a pass, where custom kernels ask for many pointers just to read
             self._listening_between_steps.callback(listen(self._on_access, ["data_ptr"]))
-        self._reached = set()
+            self._listening_between_steps.enter_context(register_optimizer_step_pre_hook(self._on_other_update))
+        self._reached, self._is_unscanned = set(), is_unscanned
 
     def _listen(self) -> None:
         if self._listening is None:
@@ -211,14 +232,36 @@ class StateVerifier:
     def _on_access(self, storage: int, is_moved: bool) -> None:
         if is_moved:
             self._index.forget_storages()
-        elif self._rotation.resting:
-            self._wake(self._index.storages.get(storage, ()), for_good=False)
+        elif self._is_unscanned or self._rotation.resting:
+            names = self._index.storages.get(storage, ())
+            for name in names:
+                self._verify_before_access(name)
+            self._wake(names, for_good=False)
         if self._reached is not None:
             self._reached.add(storage)
+
+    def _on_other_update(self, optimizer: Optimizer, *_: object) -> None:
+        """A fused optimizer leaves the versions as they are."""
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                self._on_access(storage_key(weight), False)
+
+    def _verify_before_access(self, name: str) -> None:
+        """Or a fault that nobody has found yet would pass for an edit."""
+        is_unverified = self._is_unscanned or (name in self.unread and name not in self._accessed)
+        if not is_unverified or not self._with_checksums or name in self._at_access or name in self.self_updating:
+            return
+        tensor = self._index.slots[name].tensor
+        if self._versions[self._index.names.index(name)] == version_of(tensor):
+            self._at_access[name] = ready({}), self._expected  # the scan may ask for this very memory
+            self._at_access[name] = checksums({name: tensor}), self._expected
+            if self._is_unscanned:
+                self.note_edit(was_seen=True)  # one scan of it all is cheaper than one of each tensor
 
     def touched(self) -> list[str]:
         """What Python code may have written to since the last scan or ``note_versions``."""
         self._listening_between_steps.close()
+        self._is_unscanned = False
         state, old, reached, self._reached = self.state, self._index, self._reached, None
         # Where no user code is known to have run, a new tensor can wait for the next scan.
         new = old if reached is None and old.holds(state.optimizers, state.parameter_groups()) else state.index()
@@ -256,6 +299,12 @@ def differing(before: Series, after: Series) -> list[str]:
         return [after.names[place] for place in (before.values != after.values).nonzero()[0]]
     old, new = before.by_name(), after.by_name()
     return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _wrong_among(scans: dict[str, tuple[Pending[Checksums], Pending[Series]]]) -> Checksums:
+    expected = {sums: sums.result().by_name() for sums in {sums for _, sums in scans.values()}}
+    found = {name: scan.result()[name] for name, (scan, _) in scans.items()}
+    return {name: value for name, value in found.items() if value != expected[scans[name][1]].get(name, value)}
 
 
 def _is_top_bit_flip(tensor: Tensor, old_checksum: int) -> bool:

@@ -155,10 +155,13 @@ class HuggingFaceLoop(SteppedLoop):
 
         return list(filter(takes_part, self._trainer.callback_handler.callbacks))
 
+    def has_hooks_between_steps(self) -> bool:
+        return bool(self._user_callbacks(_BETWEEN_STEP_HOOKS))
+
     def _user_code_follows(self) -> bool:
         # A subclass may generate samples with the model between steps, merging adapters as it does.
         streams = isinstance(self._trainer.train_dataset, torch.utils.data.IterableDataset)
-        return type(self._trainer) is not Trainer or streams or bool(self._user_callbacks(_BETWEEN_STEP_HOOKS))
+        return type(self._trainer) is not Trainer or streams or self.has_hooks_between_steps()
 
     def _schedulers(self) -> list[Any]:
         return [self._trainer.lr_scheduler]

@@ -49,6 +49,9 @@ class Adapter(RepeatableLoop, Host, Protocol):
 
     def recovery_problems(self) -> list[str]: ...
 
+    def has_hooks_between_steps(self) -> bool:
+        """Whether the user has put code there, as opposed to a scheduler, stream or Trainer that merely might act."""
+
     def attach(self, engine: Engine, exits: ExitStack) -> None: ...
 
 
@@ -68,7 +71,9 @@ class Session:
         loop.parallelism.reshard()
         state, rank = loop.state, loop.collectives.rank
         sink = Reporter(loop, extractor, detector, recovery) if detector else FeatureReporter(loop, extractor)
-        verifier = StateVerifier(state, detector.self_updating if detector else (), with_checksums=bool(detector))
+        # An average or an edit between steps would keep a flip that is waiting for its turn.
+        own, rotates = detector.self_updating if detector else (), not loop.has_hooks_between_steps()
+        verifier = StateVerifier(state, own, with_checksums=bool(detector), rotates=rotates)
         products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
         probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
         watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)

@@ -303,6 +303,9 @@ class SteppedLoop:
     def _before_live_update(self) -> None:
         pass
 
+    def has_hooks_between_steps(self) -> bool:
+        return True
+
     def _user_code_follows(self) -> bool:
         return True
 

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -35,6 +36,16 @@ _CALL = "_compiled_call_impl"
 _KNOWN, _UNMEASURABLE = torch.zeros((), device="cpu"), torch.zeros((), dtype=torch.int32, device="cpu")
 
 
+@dataclass(slots=True)
+class _Layer:
+    """``largest_held`` is 0 until a pass has shown that no later operation overwrites the output."""
+
+    name: str
+    is_outermost: bool
+    largest_held: int = 0
+    is_overwritten: bool = False
+
+
 class OutputProbes:
     """Probes are on the model only between ``attach`` and ``detach``, so validation never meets them.
 
@@ -52,6 +63,7 @@ class OutputProbes:
         self._probes: list[tuple[dict[str, Any], MethodType]] = []
         self._attached = self._probes
         self._known_peaks: dict[int, float] = {}
+        self._on_trial: list[tuple[_Layer, Tensor, int]] = []
         self._calls: list[str] = []
         self._held: list[Tensor] = []
         self._room = _MOST_HELD
@@ -87,39 +99,40 @@ class OutputProbes:
         for name, module in probed:
             # A held output keeps its graph alive, so none is held past the end of the network.
             is_outermost = bool(module._modules) and 2 * sum(1 for _ in module.modules()) > len(index.modules)
-            self._probes.append((vars(module), self._probed_call(name, module, is_outermost)))
+            self._probes.append((vars(module), self._probed_call(module, _Layer(name, is_outermost))))
 
-    def _probed_call(self, name: str, layer: nn.Module, is_outermost: bool) -> MethodType:
+    def _probed_call(self, original: nn.Module, layer: _Layer) -> MethodType:
         # A bound method of this name, so that a class which copies or pickles it all the same gets its own.
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             output = module._call_impl(*args, **kwargs)
-            if module is not layer or is_dynamo_compiling():
+            if module is not original or is_dynamo_compiling():
                 return output
             # The usual case makes no further call: between two layers every cache is cold.
-            if type(output) is Tensor and 0 < (count := output.numel()) <= largest and count < self._room:
-                self._calls.append(name)
+            if type(output) is Tensor and 0 < (count := output.numel()) <= layer.largest_held and count < self._room:
+                self._calls.append(layer.name)
                 self._held.append(output)
                 self._room -= count
             else:
-                self._probe(name, output, is_outermost)
+                self._probe(layer, output)
             return output
 
-        largest = 0 if is_outermost else _LARGEST_HELD
         skip_code(_call_impl.__code__)  # after a graph break, torch.compile must start at `forward`, as without us
-        return MethodType(_call_impl, layer)
+        return MethodType(_call_impl, original)
 
-    def _probe(self, name: str, output: Any, is_outermost: bool) -> None:
+    def _probe(self, layer: _Layer, output: Any) -> None:
         if is_compiling() or _is_transformed():
             return
         if type(output) is not Tensor and (output := main_output(output)) is not None:
             output = local(output)
         if output is not None and not output.is_nested and (count := output.numel()):
-            if count > _LARGEST_HELD:
+            if count > (_LARGEST_HELD if layer.is_outermost else layer.largest_held):
+                if count <= _LARGEST_HELD and not layer.is_overwritten:
+                    self._on_trial.append((layer, output.detach(), version_of(output)))
                 output, count = self._reduced(output), 1
-            self._calls.append(name)
+            self._calls.append(layer.name)
             self._held.append(output)
             self._room -= count
-        if is_outermost or self._room <= 0:
+        if layer.is_outermost or self._room <= 0:
             self._scan_held()
 
     def _reduced(self, output: Tensor) -> Tensor:
@@ -149,7 +162,10 @@ class OutputProbes:
         for attributes, call in self._attached:
             if attributes.get(_CALL) is call:  # unless the pass has compiled the module
                 del attributes[_CALL]
-        self._attached = []
+        for layer, output, version in self._on_trial:
+            layer.is_overwritten |= version_of(output) != version
+            layer.largest_held = 0 if layer.is_overwritten else _LARGEST_HELD
+        self._attached, self._on_trial = [], []
         self._scan_held()
 
     def clear(self) -> None:

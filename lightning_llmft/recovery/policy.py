@@ -13,6 +13,7 @@ from lightning_llmft.engine.consensus import Findings
 from lightning_llmft.engine.events import RecoveryOff, SelfTest, Unrepeated
 from lightning_llmft.engine.monitor import Attempt, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown
+from lightning_llmft.engine.verifier import PARAMETER_GROUPS
 from lightning_llmft.errors import LLMFTWarning, UnsupportedSetup
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
@@ -119,9 +120,10 @@ class RecoveryPolicy(AlarmPolicy):
         self._schedule.cut_off |= bool(edits)
         if edits and (damage or not is_alone or self._log.current is not None):
             self._log.note_edits(edits)
-        if not is_alone:
-            self._refuse_spoilt(edits)
+        spoils = any(name in damage for name in edits) or (damage and PARAMETER_GROUPS in edits)
+        if spoils or not is_alone:
             self._consensus.damage += damage
+            self._refuse_spoilt(edits)
             return
         if damage:
             self._incidents.start_clock()
@@ -138,6 +140,10 @@ class RecoveryPolicy(AlarmPolicy):
         if spoilt := [name for name in edits if name in self._consensus.damage]:
             self._health.damage()
             self._consensus.failure = f"your code edited {listed(spoilt)}, which was damaged."
+        elif self._consensus.damage and PARAMETER_GROUPS in edits:  # earlier steps cannot run with the new ones
+            self._health.damage()
+            damaged = listed(self._consensus.damage)
+            self._consensus.failure = f"your code changed {PARAMETER_GROUPS} before the damage to {damaged} was found."
 
     def _snapshot_if_due(self) -> None:
         if self._schedule.is_due() and not self._consensus.damage:

@@ -80,3 +80,15 @@ def test_outputs_that_cannot_be_read_are_left_out():
     model[1](torch.ones(2, dtype=torch.int64))
     model[2](torch.full((2,), -3.0))
     assert probes.read().by_name() == {"2": 3.0}
+
+
+def test_an_output_is_measured_before_the_next_layer_overwrites_it():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.ReLU(inplace=True))
+    nn.init.constant_(model[0].weight, -2)
+    probes = probed(model)
+    for size in (1.0, 3.0, 5.0):
+        probes.attach()
+        model(torch.full((1,), size))
+        probes.detach()
+        assert probes.read().by_name() == {"0": 2 * size, "1": 0}
+        probes.clear()

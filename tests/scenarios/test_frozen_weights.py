@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from lightning_llmft import DualRecovery, FaultDetector, FaultInjector
+from lightning_llmft import DualRecovery, FaultDetector, FaultInjector, UnrecoverableFault
 from lightning_llmft.measure import rotation
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.bits import words
@@ -80,7 +80,13 @@ def by_a_kernel_of_its_own(weight):
     ctypes.memset(weight.data_ptr(), 0, 64)
 
 
-@pytest.mark.parametrize("edit", [through_data, in_place, by_a_kernel_of_its_own])
+def by_a_fused_optimizer(weight):
+    gradient, weight.grad = weight.grad, torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.01, fused=True).step()
+    weight.grad = gradient
+
+
+@pytest.mark.parametrize("edit", [through_data, in_place, by_a_kernel_of_its_own, by_a_fused_optimizer])
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("name", [FROZEN, "head.weight"])
 def test_a_first_edit_late_in_the_run_is_kept(name, accumulation, edit):
@@ -96,6 +102,68 @@ def test_a_first_edit_late_in_the_run_is_kept(name, accumulation, edit):
     run = fit([DualRecovery(), editor()], **options)
     assert run.faults == []
     assert_same(run, fit([editor()], **options))
+
+
+def look(trainer, module, *_):
+    if trainer.global_step == 6:
+        [weight.data.norm() for weight in module.parameters()]
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "on_train_batch_end"])
+@pytest.mark.parametrize("step", [4, 5, 6])
+def test_a_look_at_a_waiting_flip_does_not_make_it_right(hook, step):
+    options = {"others": lambda: [LambdaCallback(**{hook: look})], "make_model": Frozen, "logs": False}
+    run = recover([weight_fault(step)], **options | LONG_EPOCH | {"steps": 16})
+    assert [fault[1:] for fault in run.faults] == [("corrupt_state", "rollback")]
+
+
+def unfreeze(module, optimizer):
+    optimizer.add_param_group({"params": [module.get_parameter(FROZEN).requires_grad_()]})
+
+
+def acting(action):
+    """A scheduler of the user's own is code between steps that leaves the turns on."""
+
+    class Model(Frozen):
+        def configure_optimizers(self):
+            module, optimizer = self, self.optimizer()
+
+            class Scheduler(torch.optim.lr_scheduler.LRScheduler):
+                def step(self):
+                    if module.global_step == 6:
+                        action(module, optimizer)
+
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Scheduler(optimizer), "interval": "step"}}
+
+    return Model
+
+
+def test_a_look_between_steps_finds_a_waiting_flip():
+    model = acting(lambda module, _: look(module.trainer, module))
+    run = recover([weight_fault(5)], make_model=model, logs=False, **LONG_EPOCH)
+    assert run.faults == [(6, "corrupt_state", "rollback")]
+
+
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        (lambda module, _: through_data(module.get_parameter(FROZEN)), "which was damaged"),
+        (unfreeze, "parameter groups"),
+    ],
+)
+def test_an_edit_that_would_keep_a_waiting_flip_stops_the_run(action, cause):
+    with pytest.raises(UnrecoverableFault, match=cause):
+        fit([FaultInjector([weight_fault(5)]), DualRecovery()], acting(action), **LONG_EPOCH)
+
+
+def test_with_hooks_between_steps_nothing_waits():
+    def edit(trainer, module, *_):
+        if trainer.global_step == 6:
+            in_place(module.get_parameter(FROZEN))
+
+    others = lambda: [LambdaCallback(on_train_batch_end=edit)]  # noqa: E731
+    run = recover([weight_fault(5)], others=others, make_model=Frozen, **LONG_EPOCH)
+    assert run.faults == [(5, "corrupt_state", "rollback")]
 
 
 def test_weights_that_torchao_has_quantised():

@@ -244,3 +244,14 @@ def test_a_clip_that_only_measures_may_run_between_micro_batches():
     options = {"steps": 8, "accumulate_grad_batches": 2}
     run = fit([DualRecovery(), LambdaCallback(on_train_batch_end=log_norm)], **options)
     assert_same(run, fit(**options))
+
+
+def test_a_first_look_between_micro_batches_does_not_turn_a_flip_into_an_edit():
+    def look(trainer, module, *_):
+        if trainer.global_step >= 5:
+            [weight.data.norm() for weight in module.parameters()]
+
+    others = lambda: [LambdaCallback(on_train_batch_end=look)]  # noqa: E731
+    run = recover([weight_fault(5, micro_batch=1), weight_fault(7)], others=others, accumulate_grad_batches=3, steps=9)
+    assert run.faults == [(5, "corrupt_state", "rollback"), (7, "corrupt_state", "rollback")]
+    assert "edit" not in {event["event"] for event in events()}

@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_llmft.engine.policy import AlarmPolicy
 from lightning_llmft.engine.step import Engine
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
-from lightning_llmft.integrations.lightning.hooks import CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
+from lightning_llmft.integrations.lightning.hooks import BATCH_HOOKS, CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
 from lightning_llmft.integrations.lightning.host import LightningHost, on_teardown, own_module, parallelism_of
 from lightning_llmft.integrations.lightning.restarts import Positions, Requeue
 from lightning_llmft.integrations.lightning.state import LightningSources
@@ -87,6 +87,9 @@ class LightningLoop(LightningHost):
                 "batch_idx)`"
             )
         return problems + common_problems(self.state, self.parallelism)
+
+    def has_hooks_between_steps(self) -> bool:
+        return not self._trainer.lightning_module.automatic_optimization or self._user_code.runs_in(BATCH_HOOKS)
 
     def loss_scale(self) -> Tensor | None:
         return loss_scale(getattr(self._trainer.precision_plugin, "scaler", None), self.parallelism)
