@@ -10,7 +10,9 @@ from transformers import TrainerCallback
 from benchmarks.counts import LARGE_OUTPUTS, LAYERS, added, most_operators, most_waits, weights_of
 from benchmarks.setups import HOST_BOUND, Setup
 
-each_setup = pytest.mark.parametrize("setup", HOST_BOUND.values(), ids=HOST_BOUND)
+each_setup = pytest.mark.parametrize(
+    "setup", [HOST_BOUND["lightning"], pytest.param(HOST_BOUND["trl"], marks=pytest.mark.slow)], ids=HOST_BOUND
+)
 
 
 @functools.cache
@@ -59,7 +61,7 @@ def test_more_weights_in_the_same_layers_add_no_operator(setup, size):
     assert operators(biased) == operators(plain)
 
 
-@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize("accumulation", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("framework", "user_code", "allowed"),
     [

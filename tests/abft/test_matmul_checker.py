@@ -11,6 +11,8 @@ from tests.frameworks.loops import FRAMEWORKS
 from tests.ranks import on_ranks
 from tests.support import TinyLM, assert_same, bits, fit, make_trainer, recover, sequences, weight_fault
 
+pytestmark = pytest.mark.slow
+
 PRODUCTS = ["forward", "input_grad", "weight_grad"]
 
 
@@ -50,7 +52,6 @@ def test_a_fault_that_statistics_miss_is_repaired(product, precision, backend):
     assert [(one.layer, one.product) for one in run.callback(MatmulChecker).detections] == [("blocks.0.mlp.2", product)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 4}, {"activation_checkpointing": True}], ids=str)
 def test_conv1d_lora_and_checkpointing(product, options):
@@ -101,7 +102,6 @@ def test_outside_training_it_repairs_by_itself(stage, scheme):
     assert [(one.layer, one.repaired) for one in checker.detections] == [("head", True)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1"])
 @on_ranks(2)
 def test_on_several_ranks(layout):
@@ -110,7 +110,6 @@ def test_on_several_ranks(layout):
     expect(blamed(run), [(step, "transient", 1) for step in (3, 4, 5)])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["accelerate", "fabric", "transformers"])
 @on_ranks(1)
 def test_in_the_other_frameworks(framework):

@@ -7,6 +7,8 @@ from lightning_llmft.cli import demo
 from lightning_llmft.cli.main import main
 from tests.support import events
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("model", ["tiny", "tiny-llama"])
 def test_the_demo_shows_damage_and_exact_repair(model, tmp_path, capsys):

@@ -6,6 +6,8 @@ from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
 from lightning_llmft.detection.scoring import Threshold
 from tests.support import TinyLM, assert_same, fit, gradient_fault, loader
 
+pytestmark = pytest.mark.slow
+
 
 def alarms(threshold, scores):
     raised = []

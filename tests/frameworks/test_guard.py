@@ -33,6 +33,8 @@ from tests.frameworks.loops import adam, batches, in_accelerate, in_fabric, shar
 from tests.ranks import on_ranks, rank
 from tests.support import bits, events, flip, gradient_fault, once, sequences, weight_fault
 
+pytestmark = pytest.mark.slow
+
 
 def train(callbacks, step=None, steps=8, **options):
     """``step`` stands for the body of the loop."""

@@ -21,7 +21,7 @@ from tests.frameworks.loops import FRAMEWORKS, STEPS
 from tests.ranks import on_ranks, rank, run_on_ranks
 from tests.support import assert_same, fit
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's counters")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's counters")]
 # Python source, which PyTorch reads in each new worker to format a stack.
 WORKER_START = 1_500_000
 

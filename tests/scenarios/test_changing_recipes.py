@@ -11,6 +11,8 @@ import torchmetrics
 from lightning_llmft import DualRecovery, FaultDetector, FaultInjector, UnrecoverableFault
 from tests.support import TinyLM, assert_same, bits, events, fit, gradient_fault, recover, weight_fault
 
+pytestmark = pytest.mark.slow
+
 
 class HardStretch(TinyLM):
     """Two hard steps on healthy hardware: an alarm, then a rise, which runs the past again."""

@@ -86,6 +86,7 @@ def by_a_fused_optimizer(weight):
     weight.grad = gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [through_data, in_place, by_a_kernel_of_its_own, by_a_fused_optimizer])
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("name", [FROZEN, "head.weight"])
@@ -109,6 +110,7 @@ def look(trainer, module, *_):
         [weight.data.norm() for weight in module.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "on_train_batch_end"])
 @pytest.mark.parametrize("step", [4, 5, 6])
 def test_a_look_at_a_waiting_flip_does_not_make_it_right(hook, step):

@@ -22,7 +22,7 @@ from lightning_llmft import (
 )
 from tests.support import TinyLM, bits, fit, gradient_fault, loader, make_trainer, same_weights, weight_fault
 
-pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")]
 
 
 class Resumable(TinyLM):

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from lightning_llmft import DualRecovery, Fault, FaultInjector, LLMFTError
 from tests.support import TinyLM, fit, gradient_fault, loader, recover, sequences, weight_fault
 
+pytestmark = pytest.mark.slow
+
 REPAIRS = [(6, "transient", "replay"), (12, "corrupt_state", "rollback")]
 
 

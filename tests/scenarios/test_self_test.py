@@ -10,6 +10,8 @@ from torch import nn
 from lightning_llmft import ConfigurationError, DualRecovery, Fault, FaultDetector, FaultInjector, UnsupportedSetup
 from tests.support import TinyLM, assert_same, events, fit, gradient_fault, recover, weight_fault
 
+pytestmark = pytest.mark.slow
+
 GENERATORS = {
     "torch": (lambda: torch.Generator().manual_seed(1), lambda g: float(torch.rand((), generator=g))),
     "python": (lambda: random.Random(1), lambda g: g.random()),

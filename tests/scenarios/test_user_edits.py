@@ -27,6 +27,8 @@ from tests.support import (
     weight_fault,
 )
 
+pytestmark = pytest.mark.slow
+
 FAULTS = [gradient_fault(7), weight_fault(8), weight_fault(13)]
 REPAIRS = [(7, "transient", "replay"), (8, "corrupt_state", "rollback"), (13, "corrupt_state", "rollback")]
 
