@@ -112,9 +112,10 @@ class TensorIndex:
         if isinstance(entry, dict):
             # A plain step counter is another object after every update.
             numbers = [key for key, value in entry.items() if isinstance(value, int | float)]
-            for key in numbers:
-                for column, value in zip(self._numbers, (entry, key, type(entry[key])), strict=True):
-                    column.append(value)
+            entries, keys, kinds = self._numbers
+            entries += [entry] * len(numbers)
+            keys += numbers
+            kinds += [type(entry[key]) for key in numbers]
             self._contents.add(entry, [key for key in entry if key not in numbers])
         elif isinstance(entry, list | tuple):
             self._contents.add(entry)
