@@ -226,11 +226,12 @@ def assert_same_trial(new, stored):
     names = document("campaign/campaign.json")["feature_names"]
     # Where the squares overflowed fp32, 0.2.0 took a tensor's largest element for its norm.
     overflowed = isinstance(stored.get("grad_norm"), float) and stored["grad_norm"] > 1e19
+    moved = ("imbalance", "excess", *("total_norm", "grad_norm", "grad_peak", "grad_contrast") * overflowed)
     for column, value in stored.items():
         if column == "features":
             for name, one, other in zip(names, new[column], value, strict=True):
-                if not name.startswith(("imbalance", "excess")):
-                    assert one == near(other, rel=0.05 if overflowed else 1e-3, abs=0.01), (stored["id"], name)
+                if not name.startswith(moved):
+                    assert one == near(other, rel=1e-3, abs=0.01), (stored["id"], name)
         elif column == "grad_norm" and overflowed:
             assert value * 0.9999 <= new[column] < value * 100, stored["id"]
         else:
