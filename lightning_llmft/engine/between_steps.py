@@ -6,14 +6,20 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_llmft.detection.jumps import find_jump
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Edit, EditOnOtherRanks, UntracedWrites
 from lightning_llmft.engine.ports import Loop, Sink
-from lightning_llmft.engine.verifier import PARAMETER_GROUPS, StateChecksums, StateVerifier
+from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
+from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.measure.pending import Pending
+from lightning_llmft.measure.scan import Checksums, checksum
 from lightning_llmft.measure.stats import Series
+from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
+from lightning_llmft.pytorch.shards import are_plain, local
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import counted, listed
 
@@ -90,10 +96,24 @@ class BetweenSteps:
 
     def _sort(self, changed: list[str], before: Series, touched: Collection[str]) -> Changes:
         sums = before.by_name() if changed else {}
-        flips = [name for name in changed if self._verifier.is_flip(name, sums)]
+        flips = [name for name in changed if self._is_flip(name, sums)]
         if edits := [name for name in changed if name not in flips]:
-            self._verifier.note_edit(was_seen=set(touched).issuperset(edits))
+            self._verifier.grow_wary(for_good=not set(touched).issuperset(edits))
         return Changes(edits, flips)
+
+    def _is_flip(self, name: str, before: Checksums) -> bool:
+        """Whether a change while user code ran is one of the few that cannot be an edit."""
+        if name not in before or (slot := self._loop.state.latest_index.slots.get(name)) is None:
+            return False
+        tensor = local(slot.tensor).detach()
+        is_dense = are_plain([tensor]) and tensor.layout == torch.strided
+        if not (is_dense and tensor.is_floating_point() and tensor.element_size() > 1):
+            return False
+        if _is_top_bit_flip(tensor, before[name]):
+            return True
+        # Nobody writes NaN into a weight on purpose. Minus infinity masks a logit, and buffers may hold anything.
+        was_finite = not any(name in one.non_finite() for one in self._verifier.accepted.sizes.result().values())
+        return slot.kind != "buffer" and was_finite and bool((tensor.isnan() | tensor.isposinf()).any())
 
     def keep(self, edits: list[str], before: StateChecksums) -> None:
         """Reports the edits, and takes the state with them for the right one."""
@@ -119,3 +139,13 @@ class BetweenSteps:
     def announce(self, jump: Alarm) -> None:
         reason = f"{jump.reason}. That happened while user code ran, so it counts as an edit and is kept"
         self._consensus.announce(replace(jump, reason=reason))
+
+
+def _is_top_bit_flip(tensor: Tensor, old_checksum: int) -> bool:
+    """Whether clearing the top exponent bit of the absurd elements gives the old tensor back, bit for bit."""
+    absurd = ~(tensor.abs() < torch.finfo(tensor.dtype).max ** 0.4)
+    if not absurd.any():
+        return False
+    mended = tensor.clone()
+    words(mended)[absurd] &= ~bit_mask(bit_field("exponent", tensor.dtype)[-1], tensor.dtype)
+    return checksum(mended) == old_checksum

@@ -1,26 +1,19 @@
-"""Checksums of the live state, and the question of who changed it."""
+"""Checksums of the live state, and when they must be taken."""
 
 import math
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from lightning_llmft.engine.write_trace import WriteTrace
 from lightning_llmft.measure.index import TensorIndex, TrainingState
 from lightning_llmft.measure.pending import Pending, ready
 from lightning_llmft.measure.rotation import Rotation, Selection
-from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksum, checksums
+from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksums
 from lightning_llmft.measure.stats import Series, Sizes
-from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
 from lightning_llmft.pytorch.modules import matching
-from lightning_llmft.pytorch.shards import are_plain
-from lightning_llmft.pytorch.writes import listen, storage_key, version_of, versions_of
 
-PARAMETER_GROUPS = "the optimizer's parameter groups"
 _NO_SUMS = Series((), np.zeros(0, np.int64))
 _CHECK, _PEAKS, _CHECK_WITH_PEAKS = Scan(checksums=True), Scan(peaks=True), Scan(checksums=True, peaks=True)
 # After an edit, the recipe is watched closely for this many steps, as it is in its first.
@@ -63,21 +56,17 @@ class StateVerifier:
         self._steps, self._wary_until = 0, float(_FIRST_STEPS)
         self._expected = ready(_NO_SUMS)
         self._index = state.index()
-        self._versions: list[int] = []
-        self._groups = self._index.group_layout
+        self._writes = WriteTrace(state, self._before_access)
         self._rotation = Rotation(self._index, ())
         self._is_planned = False
         # Frozen tensors that take no turns: those whose checksums have changed, and for a while those that Python
         # code has had its hands on, each with that step.
         self._restless: set[str] = set()
         self._accessed: dict[str, int] = {}
-        self._reached: set[int] | None = None
         self._is_unscanned = False
         # For each tensor that was unverified when code asked for it: its checksums then, and the expected ones.
         self._at_access: dict[str, tuple[Pending[Checksums], Pending[Series]]] = {}
         self.wrong_at_access: Checksums = {}
-        self._listening: ExitStack | None = None
-        self._listening_between_steps = ExitStack()
 
     # The checksums.
 
@@ -97,7 +86,8 @@ class StateVerifier:
         rotation, before = self._rotation, self._expected
         selection = rotation.everything if complete and self._with_checksums else rotation.awake
         rows = self._scan(_CHECK_WITH_PEAKS if self._with_checksums else _PEAKS, selection)
-        places, updated, self._versions = selection.places, self._index.updated, versions_of(self._index.tensors)
+        places, updated = selection.places, self._index.updated
+        self._writes.note_versions(self._index)
 
         def sizes(found: Rows) -> Sizes:
             return {name: Series(names, found.peaks[places.searchsorted(at)]) for name, (names, at) in updated.items()}
@@ -108,7 +98,8 @@ class StateVerifier:
 
         if complete and rotation.resting:
             self._expected = self._expected.then(wake_changed)
-        self.accepted, self._groups = StateChecksums(self._expected, rows.then(sizes)), self._index.group_layout
+        self.accepted = StateChecksums(self._expected, rows.then(sizes))
+        self._writes.groups = self._index.group_layout
         return self.accepted
 
     def accept_as_checked(self) -> None:
@@ -130,9 +121,8 @@ class StateVerifier:
         rotation = self._rotation
         partial = rotation.turn(self._steps) if takes_turn else rotation.awake
         self._scan(_CHECK, rotation.everything if complete else partial)
-        if complete or not takes_turn:  # otherwise the update follows, which notes them
-            self._versions = versions_of(self._index.tensors)
-
+        if complete or not takes_turn or self._writes.index is not self._index:  # otherwise the update notes them
+            self._writes.note_versions(self._index)
         at_access, self._at_access = self._at_access, {}
 
         def compare(after: Series) -> list[str]:
@@ -142,7 +132,7 @@ class StateVerifier:
                 self._wake(changed)
                 if not self.self_updating.issuperset(changed):
                     # If that was the recipe's doing after all, it will be known for that the next time.
-                    self.note_edit(was_seen=True)
+                    self.grow_wary()
             return changed
 
         return self._expected.then(compare)
@@ -178,7 +168,7 @@ class StateVerifier:
             candidates = {name for name in candidates if rotation.resting.get(name) is index.slots[name].tensor}
         self._rotation, self._is_planned = Rotation(index, candidates, are_verified=complete), True
         if self._rotation.resting:
-            self._listen()
+            self._writes.listen()
 
     def _wake(self, names: Sequence[str], *, for_good: bool = True) -> None:
         if woken := [name for name in names if name in self._rotation.resting]:
@@ -186,7 +176,7 @@ class StateVerifier:
             self._accessed |= dict.fromkeys(woken, self._steps)
             self._is_planned = False
 
-    # Who wrote.
+    # User code.
 
     @property
     def is_wary(self) -> bool:
@@ -204,94 +194,43 @@ class StateVerifier:
         if self._steps == _FIRST_STEPS and not wrapper_holds_views and self._index.has_aliases():
             self._wary_until = math.inf
 
-    def note_edit(self, *, was_seen: bool) -> None:
-        self._wary_until = max(self._wary_until, self._steps + _STEPS_AFTER_EDIT if was_seen else math.inf)
+    def grow_wary(self, *, for_good: bool = False) -> None:
+        self._wary_until = max(self._wary_until, math.inf if for_good else self._steps + _STEPS_AFTER_EDIT)
 
     def note_versions(self) -> None:
         """Writes up to now are no longer taken for edits. The next checksums still see them."""
         self._index = self.state.index()
-        self._versions = versions_of(self._index.tensors)
+        self._writes.note_versions(self._index)
 
     def trace_access(self, *, is_unscanned: bool = False) -> None:
         """Until ``touched`` is called, it also counts a tensor whose memory any code asks for.
 
         The state ``is_unscanned`` if a pass has run since its last scan.
         """
-        self._listen()
-        if self._reached is None:  # not in a pass, where custom kernels ask for many pointers just to read
-            self._listening_between_steps.callback(listen(self._on_access, ["data_ptr"]))
-            self._listening_between_steps.enter_context(register_optimizer_step_pre_hook(self._on_other_update))
-        self._reached, self._is_unscanned = set(), is_unscanned
+        self._writes.count_accesses()
+        self._is_unscanned = is_unscanned
 
-    def _listen(self) -> None:
-        if self._listening is None:
-            self._listening = ExitStack()
-            self._index.forget_storages()
-            self._listening.callback(listen(self._on_access))
-
-    def _on_access(self, storage: int, is_moved: bool) -> None:
-        if is_moved:
-            self._index.forget_storages()
-        elif self._is_unscanned or self._rotation.resting:
-            names = self._index.storages.get(storage, ())
-            for name in names:
-                self._verify_before_access(name)
-            self._wake(names, for_good=False)
-        if self._reached is not None:
-            self._reached.add(storage)
-
-    def _on_other_update(self, optimizer: Optimizer, *_: object) -> None:
-        """A fused optimizer leaves the versions as they are."""
-        for group in optimizer.param_groups:
-            for weight in group["params"]:
-                self._on_access(storage_key(weight), False)
-
-    def _verify_before_access(self, name: str) -> None:
-        """Or a fault that nobody has found yet would pass for an edit."""
-        is_unverified = self._is_unscanned or (name in self.unread and name not in self._accessed)
-        if not is_unverified or not self._with_checksums or name in self._at_access or name in self.self_updating:
+    def _before_access(self, storage: int) -> None:
+        """Verifies its tensors, or a fault that nobody has found yet would pass for an edit."""
+        if not (self._is_unscanned or self._rotation.resting):
             return
-        tensor = self._index.slots[name].tensor
-        if self._versions[self._index.names.index(name)] == version_of(tensor):
-            self._at_access[name] = ready({}), self._expected  # the scan may ask for this very memory
-            self._at_access[name] = checksums({name: tensor}), self._expected
-            if self._is_unscanned:
-                self.note_edit(was_seen=True)  # one scan of it all is cheaper than one of each tensor
+        for name in (names := self._writes.index.storages.get(storage, ())):
+            is_unverified = self._is_unscanned or (name in self.unread and name not in self._accessed)
+            is_wanted = self._with_checksums and name not in self._at_access and name not in self.self_updating
+            if is_unverified and is_wanted and self._writes.is_unwritten(name):
+                self._at_access[name] = ready({}), self._expected  # the scan may ask for this very memory
+                self._at_access[name] = checksums({name: self._writes.index.slots[name].tensor}), self._expected
+                if self._is_unscanned:
+                    self.grow_wary()  # one scan of it all is cheaper than one of each tensor
+        self._wake(names, for_good=False)
 
     def touched(self) -> list[str]:
         """What Python code may have written to since the last scan or ``note_versions``."""
-        self._listening_between_steps.close()
         self._is_unscanned = False
-        state, old, reached, self._reached = self.state, self._index, self._reached, None
-        # Where no user code is known to have run, a new tensor can wait for the next scan.
-        new = old if reached is None and old.holds(state.optimizers, state.parameter_groups()) else state.index()
-        names = [name for key in reached or () for name in old.storages.get(key, ())]
-        if (versions := versions_of(old.tensors)) != self._versions:
-            names += [old.names[place] for place in np.flatnonzero(np.not_equal(versions, self._versions))]
-            old.forget_storages()  # `set_` and `resize_` count as writes
-        if new is not old:
-            was, now = ({name: id(slot.tensor) for name, slot in one.slots.items()} for one in (old, new))
-            names += [name for name in was | now if was.get(name) != now.get(name)]
-        return names + [PARAMETER_GROUPS] * (new.group_layout is not self._groups and new.group_layout != self._groups)
-
-    def is_flip(self, name: str, before: Checksums) -> bool:
-        """Whether a change while user code ran is one of the few that cannot be an edit."""
-        if name not in before or (slot := self._index.slots.get(name)) is None:
-            return False
-        tensor = self._index.shards[self._index.names.index(name)].detach()
-        is_dense = are_plain([tensor]) and tensor.layout == torch.strided
-        if not (is_dense and tensor.is_floating_point() and tensor.element_size() > 1):
-            return False
-        if _is_top_bit_flip(tensor, before[name]):
-            return True
-        # Nobody writes NaN into a weight on purpose. Minus infinity masks a logit, and buffers may hold anything.
-        was_finite = not any(name in series.non_finite() for series in self.accepted.sizes.result().values())
-        return slot.kind != "buffer" and was_finite and bool((tensor.isnan() | tensor.isposinf()).any())
+        return self._writes.touched()
 
     def close(self) -> None:
-        self._listening_between_steps.close()
-        if self._listening:
-            self._listening.close()
+        self._writes.close()
 
 
 def differing(before: Series, after: Series) -> list[str]:
@@ -305,13 +244,3 @@ def _wrong_among(scans: dict[str, tuple[Pending[Checksums], Pending[Series]]]) -
     expected = {sums: sums.result().by_name() for sums in {sums for _, sums in scans.values()}}
     found = {name: scan.result()[name] for name, (scan, _) in scans.items()}
     return {name: value for name, value in found.items() if value != expected[scans[name][1]].get(name, value)}
-
-
-def _is_top_bit_flip(tensor: Tensor, old_checksum: int) -> bool:
-    """Whether clearing the top exponent bit of the absurd elements gives the old tensor back, bit for bit."""
-    absurd = ~(tensor.abs() < torch.finfo(tensor.dtype).max ** 0.4)
-    if not absurd.any():
-        return False
-    mended = tensor.clone()
-    words(mended)[absurd] &= ~bit_mask(bit_field("exponent", tensor.dtype)[-1], tensor.dtype)
-    return checksum(mended) == old_checksum

@@ -149,6 +149,10 @@ class TensorIndex:
         return *self._with_gradients, list(compress(gradients, present))
 
     @functools.cached_property
+    def places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    @functools.cached_property
     def storages(self) -> dict[int, list[str]]:
         """The names that share each storage."""
         found: dict[int, list[str]] = {}

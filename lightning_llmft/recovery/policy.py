@@ -13,7 +13,7 @@ from lightning_llmft.engine.consensus import Findings
 from lightning_llmft.engine.events import RecoveryOff, SelfTest, Unrepeated
 from lightning_llmft.engine.monitor import Attempt, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown
-from lightning_llmft.engine.verifier import PARAMETER_GROUPS
+from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import LLMFTWarning, UnsupportedSetup
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats

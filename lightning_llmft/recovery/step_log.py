@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_llmft.engine.ports import Loop
-from lightning_llmft.engine.verifier import PARAMETER_GROUPS, StateChecksums, StateVerifier
+from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
+from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.gradients import GradientWatch

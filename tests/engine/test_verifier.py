@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_llmft.engine.verifier import PARAMETER_GROUPS, StateVerifier
+from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.measure import rotation
 from lightning_llmft.measure.index import TrainingState
 from tests.support import flip
@@ -118,3 +119,12 @@ def test_pytorch_is_left_as_it_was(bench):
     assert {"data", "numpy", "data_ptr"} <= vars(torch.Tensor).keys()
     bench.verifier.close()
     assert not {"data", "numpy", "data_ptr"} & vars(torch.Tensor).keys()
+
+
+def test_a_buffer_that_a_late_pass_creates_shifts_no_other_tensor(bench):
+    bench.model[0].register_buffer("cache", torch.ones(2))
+    bench.verifier.start_check(complete=False).result()
+    bench.verifier.accept_as_checked()  # the loop leaves out the update
+    bench.verifier.trace_access()
+    bench.model[8].weight.detach().mul_(2)
+    assert bench.verifier.touched() == ["8.weight"]
