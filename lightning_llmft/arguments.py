@@ -56,6 +56,10 @@ class Problems:
         limit = "" if maximum == math.inf else f" and at most {maximum:g}"
         self.require(valid, f"`{name}` must be a number above 0{limit}, got {value!r}")
 
+    def not_negative(self, name: str, value: object) -> None:
+        valid = isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0
+        self.require(valid, f"`{name}` must be a number of at least 0, got {value!r}")
+
     def one_of(self, name: str, value: object, allowed: Iterable[str]) -> None:
         options = list(allowed)
         if value not in options:

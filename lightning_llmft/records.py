@@ -24,6 +24,14 @@ class Action(StrEnum):
     SKIP = "skip"
 
 
+class Grade(StrEnum):
+    """How strongly the evidence points to the hardware."""
+
+    PROOF = "proof"
+    SUSPICION = "suspicion"
+    NONE = "none"
+
+
 class Mismatch(NamedTuple):
     """A matrix product that missed its checksum, by ``excess`` times what round-off explains."""
 
@@ -47,7 +55,8 @@ class Alarm:
         step: ``trainer.global_step`` before that step's update.
         score: How far the evidence is past the threshold, which lies at 1. Infinite for hard evidence.
         reason: The evidence, in words.
-        kind: ``non_finite``, ``checksum``, ``matmul``, ``statistics``, ``state_jump`` or ``sustained_rise``.
+        kind: ``non_finite``, ``checksum``, ``operator``, ``recompute``, ``update``, ``matmul``, ``statistics``,
+            ``state_jump`` or ``sustained_rise``.
         severe: Whether healthy runs almost never look like this.
         drivers: For ``statistics``, the features that raised the score most, with their SHAP values.
         rank: In a job of several ranks, the one that saw it. That need not be the one at fault.
@@ -73,6 +82,7 @@ class Incident:
         seconds: Time spent on the verdict and the repair.
         host: Where ``rank`` runs.
         device: Its device: a GPU's UUID, or ``cpu`` with its number among the host's ranks.
+        evidence: ``proof``, ``suspicion`` or ``none``; ``None`` in the records of release 0.2.0.
     """
 
     step: int
@@ -83,3 +93,4 @@ class Incident:
     seconds: float
     host: str | None = None
     device: str | None = None
+    evidence: str | None = None

@@ -21,6 +21,8 @@ class DualRecovery(LLMFTCallback, DualRecoveryPart):
 
     Args:
         audit_every: Also replay every Nth step without an alarm. At 1 every step runs twice.
+        probation: After a fault, everything is checked until this many steps have passed without another, and the
+            steps since the older snapshot are run again. 0: neither.
         snapshot_every: Steps between snapshots, and so the longest usual rollback.
         snapshot_dir: Keep snapshots in this folder in place of host memory.
         max_host_gb: Host memory that snapshots may take, in gigabytes. By default most of what is free.
@@ -40,12 +42,13 @@ class DualRecovery(LLMFTCallback, DualRecoveryPart):
     """
 
     _NEEDS = FaultDetector
-    _SAME_ON_ALL_RANKS = ("audit_every", "snapshot_every", "max_skips", "on_unrecoverable", "max_strikes")
+    _SAME_ON_ALL_RANKS = ("audit_every", "probation", "snapshot_every", "max_skips", "on_unrecoverable", "max_strikes")
 
     def __init__(
         self,
         *,
         audit_every: int | None = None,
+        probation: int = 200,
         snapshot_every: int = 50,
         snapshot_dir: str | Path | None = None,
         max_host_gb: float | None = None,
@@ -59,6 +62,7 @@ class DualRecovery(LLMFTCallback, DualRecoveryPart):
     ) -> None:
         with Problems("DualRecovery") as problems:
             problems.integer("audit_every", audit_every, 1, optional=True)
+            problems.integer("probation", probation, 0)
             problems.integer("snapshot_every", snapshot_every, 1)
             problems.path("snapshot_dir", snapshot_dir)
             problems.positive("max_host_gb", max_host_gb, optional=True)
@@ -77,6 +81,7 @@ class DualRecovery(LLMFTCallback, DualRecoveryPart):
             )
             problems.one_of("on_unrecoverable", on_unrecoverable, ("raise", "warn"))
         self.audit_every = audit_every
+        self.probation = probation
         self.snapshot_every = snapshot_every
         self.snapshot_dir = None if snapshot_dir is None else Path(snapshot_dir)
         self.max_host_gb = max_host_gb

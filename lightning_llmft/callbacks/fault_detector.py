@@ -21,13 +21,14 @@ from lightning_llmft.text import say
 
 
 class FaultDetector(LLMFTCallback, FaultDetectorPart):
-    """Watches for non-finite values, changed checksums, unusual statistics and a rising loss. Changes nothing.
+    """Watches for non-finite values, changed checksums, wrong operators and unusual statistics. Changes nothing.
 
     Alone, it prints the severe alarms and counts the others. It logs the cumulative metrics ``llmft/steps``,
     ``llmft/alarms``, ``llmft/severe_alarms``, ``llmft/edits``, ``llmft/scaler_overflows`` and ``llmft/seconds``.
 
     Args:
         false_alarm_rate: The share of clean steps that may raise an alarm, on any rank. The threshold adapts.
+        budget: The share of step time for running sampled operators twice. 0: none; ``math.inf``: every operator.
         model: A file from ``llmft detector train``, in place of the shipped model.
         stop_on_alarm: Raise ``UnrecoverableFault`` on a severe alarm. Not together with ``DualRecovery``.
         self_updating: Patterns of parameters and buffers that the recipe changes during a step.
@@ -39,12 +40,13 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
     """
 
     _NEEDS = FeatureExtractor
-    _SAME_ON_ALL_RANKS = ("false_alarm_rate", "stop_on_alarm", "self_updating")
+    _SAME_ON_ALL_RANKS = ("false_alarm_rate", "budget", "stop_on_alarm", "self_updating")
 
     def __init__(
         self,
         *,
         false_alarm_rate: float = DEFAULT_RATE,
+        budget: float = 0.01,
         model: str | Path | None = None,
         stop_on_alarm: bool = False,
         self_updating: Sequence[str] = (),
@@ -53,12 +55,14 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
     ) -> None:
         with Problems("FaultDetector") as problems:
             problems.positive("false_alarm_rate", false_alarm_rate, HIGHEST_RATE)
+            problems.not_negative("budget", budget)
             problems.path("model", model)
             problems.flag("stop_on_alarm", stop_on_alarm)
             problems.flag("verbose", verbose)
             problems.list_of("self_updating", self_updating, str, "name patterns")
             problems.path("event_log", event_log)
         self.false_alarm_rate = float(false_alarm_rate)
+        self.budget = float(budget)
         self._model = shipped_model() if model is None else load_model(user_path(model))
         self.stop_on_alarm = stop_on_alarm
         self.self_updating = list(self_updating)

@@ -19,6 +19,7 @@ from lightning_llmft.faults.fault import SITES, Fault, Flip
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.integrations.lightning.faults import follow_passes
 from lightning_llmft.integrations.lightning.host import LightningHost, collectives_of, on_teardown, parallelism_of
+from lightning_llmft.integrations.parts import FaultInjectorPart
 from lightning_llmft.integrations.reporter import EventLog
 from lightning_llmft.integrations.run_state import training_state
 from lightning_llmft.pytorch.collectives import Collectives
@@ -31,7 +32,7 @@ _LATER_FIELDS = {"rank": None, "stage": "before_reduce", "product": "forward"}
 _INFERENCE_SITES = ("matmul", "activation", "weight")
 
 
-class FaultInjector(LLMFTCallback):
+class FaultInjector(LLMFTCallback, FaultInjectorPart):
     """Flips real bits during training or inference. It never touches the run's random generators.
 
     Args:

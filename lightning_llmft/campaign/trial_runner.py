@@ -31,7 +31,8 @@ class Fork:
 
 
 def quiet_detector() -> FaultDetector:
-    return FaultDetector(verbose=False, event_log=os.devnull)
+    """Without sampling, which follows the clock: a trial must give the same result each time."""
+    return FaultDetector(budget=0, verbose=False, event_log=os.devnull)
 
 
 class TrialRunner:

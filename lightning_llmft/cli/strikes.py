@@ -9,15 +9,13 @@ from lightning_llmft.arguments import user_path
 from lightning_llmft.cli.output import plain_warnings
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, read_strikes
-from lightning_llmft.text import aligned, printable
+from lightning_llmft.text import aligned, counted, printable
 
 
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="llmft strikes", description="Lists the devices that had faults.")
     parser.add_argument("path", type=Path, help=f"a strike log, or a folder with {STRIKE_LOG_NAME} files below it")
-    parser.add_argument(
-        "--exclude", action="store_true", help="print only the hosts with a persistent fault, with commas"
-    )
+    parser.add_argument("--exclude", action="store_true", help="print only the hosts to exclude, with commas")
     arguments = parser.parse_args(argv)
     path = user_path(arguments.path)
     if not path.exists():
@@ -38,6 +36,8 @@ def run(argv: list[str]) -> int:
     rows = [("host", "device", "faults", "last at step", "exclude")]
     for place, records in sorted(by_device.items(), key=lambda item: (-len(item[1]), item[0])):
         host, device = map(printable, place)
-        rows.append((host, device, str(len(records)), str(records[-1]["step"]), "yes" if place in excluded else "no"))
+        drills = sum(record.get("drill") is True for record in records)
+        faults = f"{len(records)} ({counted(drills, 'drill')})" if drills else str(len(records))
+        rows.append((host, device, faults, str(records[-1]["step"]), "yes" if place in excluded else "no"))
     print(aligned(rows) if by_device else f"No device has a fault on record in {path}.")
     return 0

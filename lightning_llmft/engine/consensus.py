@@ -13,6 +13,7 @@ from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.replicas import Replicas
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.stats import JobStats, StepStats
 from lightning_llmft.records import Alarm
 
@@ -32,6 +33,7 @@ class _Tally(NamedTuple):
     bad_losses: float = 0
     bad_steps: float = 0
     gradient_bound: float = 0
+    check_cost: float = 0
 
 
 class _Report(NamedTuple):
@@ -42,6 +44,7 @@ class _Report(NamedTuple):
     failure: str | None
     is_origin: bool
     notices: list[Alarm]
+    wrong_results: list[WrongResult]
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Findings:
         diverged: Others, on which replicas disagree.
         late: An alarm about updates that are already applied.
         failure: Why a rank cannot go on with recovery.
+        wrong_results: Of operators, by rank.
         snapshots: How many ranks hold a snapshot that is not confirmed yet.
         cut_off: Whether some rank's new snapshot makes the older one useless.
     """
@@ -67,6 +71,7 @@ class Findings:
     features: Features | None = None
     snapshots: int = 0
     cut_off: bool = False
+    wrong_results: dict[int, list[WrongResult]] = field(default_factory=dict)
 
     @property
     def concern_state(self) -> bool:
@@ -122,9 +127,10 @@ class Consensus:
         if stats and not alarm:
             alarm = monitor.suspect_reduced(self._loop.step, stats)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
-        late = monitor.late_alarm()
+        late, wrong = monitor.late_alarm(), monitor.wrong_results()
         own = _Tally(
-            found=bool(changed or late or alarm or self.failure or self._notices),
+            found=bool(changed or late or alarm or self.failure or self._notices or wrong),
+            check_cost=monitor.sampling.cost,
             digest=self.replicas.digest(),
             snapshots=snapshot,
             cut_offs=cut_off,
@@ -140,6 +146,7 @@ class Consensus:
             )
         self.editing_ranks, self.pause_is_agreed = int(tally.edits), tally.pauses > 0
         if stats:
+            monitor.sampling.agree(tally.check_cost / collectives.size)
             loss = tally.loss / tally.losses if tally.losses else None
             job = JobStats(loss, not tally.bad_losses, not tally.bad_steps, tally.gradient_bound)
             stats = replace(stats, job=job)
@@ -149,7 +156,7 @@ class Consensus:
             changed += self._verifier.start_check().result()
         if tally.found or tally.digest:
             extreme = bool(features and is_extreme(features.values))
-            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices)
+            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong)
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
             diverged = {name: ranks for name, ranks in self.replicas.compare().items() if name not in findings.changed}
@@ -183,6 +190,7 @@ class Consensus:
             alarm=max(alarms, key=lambda pair: pair[0])[1] if alarms else None,
             is_extreme=any(report.is_extreme for report in reports),
             failure=next(failures, None),
+            wrong_results={rank: report.wrong_results for rank, report in enumerate(reports) if report.wrong_results},
         )
 
     def _seen_by(self, rank: int, alarm: Alarm) -> Alarm:

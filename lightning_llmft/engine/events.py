@@ -26,6 +26,34 @@ class Start(Event):
     recovery: bool
     snapshot_bytes: int
     ranks: int
+    bound: int | None
+
+
+@dataclass(frozen=True)
+class Sampled(Event):
+    name = "sampling"
+    interval: int
+    bound: int
+
+
+@dataclass(frozen=True)
+class Unchecked(Event):
+    operators: list[str]
+
+
+@dataclass(frozen=True)
+class Probation(Event):
+    steps: int
+
+
+@dataclass(frozen=True)
+class LookBack(Event):
+    steps: int
+
+
+@dataclass(frozen=True)
+class Outvoted(Event):
+    pass
 
 
 @dataclass(frozen=True)

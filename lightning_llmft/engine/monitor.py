@@ -11,12 +11,14 @@ from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
+from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.pytorch.products import described
 from lightning_llmft.records import Alarm
-from lightning_llmft.text import listed
+from lightning_llmft.text import counted, listed
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Attempt:
 def checksum_alarm(step: int, names: list[str]) -> Alarm:
     reason = f"{listed(names)} changed outside an update"
     return Alarm(step=step, score=math.inf, reason=reason, kind="checksum", severe=True)
+
+
+def operator_alarm(step: int, results: list[WrongResult]) -> Alarm:
+    worst, more = min(results, key=lambda result: result.is_settled), len(results) - 1
+    reason = f"{worst}, as did {counted(more, 'more call')}" if more else str(worst)
+    return Alarm(step=step, score=math.inf, reason=reason, kind="operator", severe=True)
 
 
 def divergence_alarm(step: int, names: list[str]) -> Alarm:
@@ -46,6 +54,7 @@ class Monitor:
     _history: FeatureHistory
     _watch: RiseWatch
     _scorer: Scorer
+    sampling: Sampling
 
     def __post_init__(self) -> None:
         self._reduced = ReducedWatch()
@@ -58,7 +67,13 @@ class Monitor:
     def observe(self, *, complete: bool = True) -> Attempt:
         changed = self._verifier.start_check(complete=complete)
         self._history.prepare()  # while the device is still busy with the pass
-        return Attempt(self._probes.read(self._loop.loss_scale()), changed.result())
+        stats = self._probes.read(self._loop.loss_scale())
+        self.sampling.end_passes()
+        return Attempt(stats, changed.result())
+
+    def wrong_results(self) -> list[WrongResult]:
+        """Of all passes since the last call."""
+        return self._probes.operators.take()
 
     def suspect_reduced(self, step: int, stats: StepStats) -> Alarm | None:
         return self._reduced.suspect(step, stats.sizes)

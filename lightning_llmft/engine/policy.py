@@ -11,7 +11,7 @@ from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.consensus import Consensus, Findings
 from lightning_llmft.engine.events import SelfUpdating, Stop
 from lightning_llmft.engine.health import Health
-from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm
+from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm, operator_alarm
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.errors import UnrecoverableFault
@@ -96,6 +96,18 @@ class AlarmPolicy(ABC):
             return alarm
         return replace(alarm, rank=ranks[0], reason=f"on rank {ranks[0]}, {alarm.reason}")
 
+    def _operator_alarms(self, findings: Findings) -> dict[int, Alarm]:
+        """By rank. They name the device, since nothing else can have done that."""
+        collectives, alarms = self._loop.collectives, {}
+        places = collectives.places() if findings.wrong_results else []
+        for rank, results in findings.wrong_results.items():
+            alarm = operator_alarm(self._loop.step, results)
+            where = f"on host {places[rank].host}, rank {rank}, device {places[rank].device}"
+            alarms[rank] = replace(
+                alarm, reason=f"{where}, {alarm.reason}", rank=None if collectives.is_alone else rank
+            )
+        return alarms
+
     def _adopt(self, names: list[str]) -> None:
         if names:
             self._verifier.self_updating.update(names)
@@ -178,6 +190,8 @@ class ReportOnly(AlarmPolicy):
         replicas.set_apart(meant, meant=True)
         # Nothing here heals a replica, so it would be reported at every step.
         replicas.set_apart(findings.changed + findings.diverged, meant=False)
+        for alarm in self._operator_alarms(findings).values():
+            self._report(alarm)
         if findings.changed:
             self._report_changes(findings.changed)
         if diverged := [name for name in findings.diverged if name not in meant]:
@@ -212,7 +226,7 @@ class ReportOnly(AlarmPolicy):
         self._sink.alarm(alarm, show=alarm.severe)
         if self._stop_on_alarm and alarm.severe:
             # Only a suspect gradient leaves the weights above suspicion.
-            if alarm.kind not in ("statistics", "non_finite"):
+            if alarm.kind not in ("statistics", "non_finite", "operator"):
                 self._health.damage()
             if self._rewind:
                 self._rewind()

@@ -61,6 +61,7 @@ class Engine:
                 self._verify()
             self.policy.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
         self.in_micro_batch, self._step = True, self._loop.step
+        self._monitor.sampling.begin_micro_batch()
         self._probes.attach()
 
     def _resume(self) -> None:

@@ -27,6 +27,7 @@ class FeatureExtractorPart:
 
 
 class FaultDetectorPart:
+    budget: float
     stop_on_alarm: bool
     self_updating: list[str]
     event_log: Path | None
@@ -39,6 +40,7 @@ class FaultDetectorPart:
 
 class DualRecoveryPart:
     audit_every: int | None
+    probation: int
     snapshot_every: int
     snapshot_dir: Path | None
     max_host_gb: float | None
@@ -53,6 +55,10 @@ class DualRecoveryPart:
     _loop: Any
 
 
+class FaultInjectorPart:
+    """A session knows only that there is one, so that the strike log can tell a drill."""
+
+
 class MatmulCheckerPart:
     def _install(self, model: nn.Module, rank: int, exits: ExitStack) -> Protection:
         raise NotImplementedError
@@ -63,6 +69,7 @@ class Parts(NamedTuple):
     detector: FaultDetectorPart | None
     recovery: DualRecoveryPart | None
     checker: MatmulCheckerPart | None
+    is_drill: bool
 
     @classmethod
     def among(cls, callbacks: list[Any], others: list[Any]) -> "Parts | None":
@@ -77,7 +84,10 @@ class Parts(NamedTuple):
                 known = ", ".join(type(callback).__name__ for callback in others) or "there are none"
                 raise ConfigurationError(f"DualRecovery: the observer {observer!r} is none of the callbacks: {known}.")
         extractor = only_one(callbacks, FeatureExtractorPart)
-        return cls(extractor, detector, recovery, only_one(callbacks, MatmulCheckerPart)) if extractor else None
+        is_drill = any(isinstance(callback, FaultInjectorPart) for callback in callbacks)
+        return (
+            cls(extractor, detector, recovery, only_one(callbacks, MatmulCheckerPart), is_drill) if extractor else None
+        )
 
     @property
     def observers(self) -> list[Any]:

@@ -15,6 +15,7 @@ from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, ReportOnly
 from lightning_llmft.engine.replicas import Replicas
+from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.step import Engine
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.integrations.host import Host
@@ -65,7 +66,7 @@ class Session:
         exits: ExitStack,
         make_policy: Callable[["Session"], AlarmPolicy] | None = None,
     ) -> None:
-        extractor, detector, recovery, checker = parts
+        extractor, detector, recovery, checker, is_drill = parts
         if (problems := loop.recovery_problems()) and recovery:
             raise refusal(problems)
         loop.parallelism.reshard()
@@ -77,14 +78,16 @@ class Session:
         products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
         probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
         watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)
-        monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer)
+        self._sampling = Sampling(loop, sink, probes.operators, budget := detector.budget if detector else 0.0)
+        probes.operators.is_allowed = bool(budget or (recovery and recovery.probation))
+        monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer, self._sampling)
         consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
         self._loop, self._probes = loop, probes
         # What every ``AlarmPolicy`` is made of.
         self.basis = loop, sink, verifier, health, monitor, consensus, attribution
         self._recovery_notice = f"Recovery is off: {_obstacle(problems)}.", 0
         if recovery:
-            policy: AlarmPolicy = self._recovery(recovery, exits)
+            policy: AlarmPolicy = self._recovery(recovery, is_drill, exits)
         else:
             policy = (
                 make_policy(self) if make_policy else ReportOnly(*self.basis, bool(detector and detector.stop_on_alarm))
@@ -104,15 +107,15 @@ class Session:
         record = StepLog(loop, verifier, python_state, attributes), python_state, attributes
         return Executor(loop, sink, self._probes, verifier, health, monitor, attribution, *record), *record
 
-    def _recovery(self, asked: DualRecoveryPart, exits: ExitStack) -> RecoveryPolicy:
+    def _recovery(self, asked: DualRecoveryPart, is_drill: bool, exits: ExitStack) -> RecoveryPolicy:
         loop, sink, verifier, health, monitor, _, attribution = self.basis
-        collectives, tolerance = loop.collectives, ReplayTolerance(loop, sink)
+        collectives, tolerance = loop.collectives, ReplayTolerance(loop, sink, self._probes.operators)
         executor, log, python_state, attributes = self.executor(asked.track)
         limit = None if asked.max_host_gb is None else int(asked.max_host_gb * 1e9)
         store = collectives.together(functools.partial(open_store, asked.snapshot_dir, limit, collectives.neighbours()))
         exits.callback(store.close)
         snapshots = Snapshots(loop.state, store, collectives)
-        strikes = Strikes(asked.strike_log or loop.root / STRIKE_LOG_NAME, asked.max_strikes, collectives)
+        strikes = Strikes(asked.strike_log or loop.root / STRIKE_LOG_NAME, asked.max_strikes, collectives, is_drill)
         size = snapshots.reserve()
         audits = f", with an audit every {counted(asked.audit_every, 'step')}" if asked.audit_every else ""
         self._recovery_notice = (
@@ -125,7 +128,9 @@ class Session:
         repeating = health, monitor, attribution, log, snapshots, executor, tolerance
         return RecoveryPolicy(
             *self.basis,
-            RecoveryOptions(asked.audit_every, asked.max_skips, warn_only=asked.on_unrecoverable == "warn"),
+            RecoveryOptions(
+                asked.audit_every, asked.probation, asked.max_skips, warn_only=asked.on_unrecoverable == "warn"
+            ),
             self._probes,
             python_state,
             attributes,
@@ -134,7 +139,7 @@ class Session:
             SnapshotSchedule(loop, sink, verifier, log, snapshots, attributes, asked.snapshot_every),
             tolerance,
             executor,
-            Replay(loop, *repeating),
+            Replay(loop, sink, *repeating, self._probes.operators),
             Rollback(loop, sink, verifier, *repeating, loop.checkpoints),
             CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
             Incidents(collectives, verifier, attribution, strikes),
@@ -153,7 +158,10 @@ class Session:
             message = f"on each of {ranks:,} ranks ({loop.parallelism.name}), {message}"
         if outputs.unprobed:
             message += f" {counted(outputs.unprobed, 'compiled or fused layer')} left unprobed, to keep their bits."
-        return Start(gradients, len(outputs.names), policy.recovers, size, ranks, message=f"{message} {notice}")
+        message += f" {self._sampling.described()}"
+        if bound := self._sampling.bound:
+            message += " That leaves out compiled functions, and kernels that bypass PyTorch's dispatcher."
+        return Start(gradients, len(outputs.names), policy.recovers, size, ranks, bound, message=f"{message} {notice}")
 
 
 def _obstacle(problems: list[str]) -> str:

@@ -19,6 +19,8 @@ from lightning_llmft.pytorch.shards import are_plain, local
 from lightning_llmft.pytorch.writes import listen, storage_key, versions_of
 
 _MOMENTS, _WITH_CHECKSUMS = Scan(peaks=True, moments=True), Scan(checksums=True, peaks=True, moments=True)
+# A sum of larger terms may overflow on its way, and a reduce may multiply by a factor of the recipe's.
+_SAFE_IN_FP16, _SUM_MARGIN = 1e3, 100.0
 _layout = attrgetter("layout")
 
 
@@ -48,12 +50,14 @@ class OwnGradients:
     Attributes:
         scans: In the order of arrival, the names and their rows.
         thorough: Also take checksums, so that even the smallest difference between two attempts has a rank.
+        watches_reduce: Also scan what the reduce gave, before the recipe can change it.
     """
 
     def __init__(self, state: TrainingState, parallelism: Parallelism) -> None:
         self._state, self._parallelism = state, parallelism
         self.scans: list[tuple[list[str], Pending[Rows]]] = []
-        self.thorough = False
+        self.thorough = self.watches_reduce = False
+        self._reduced: Pending[Rows] | None = None
         self._index: TensorIndex | None = None
         self._units: dict[nn.Module | None, list[tuple[str, nn.Module]]] = {}
         # Weights outside every sharded unit are the same tensors in each pass, so their hooks stay.
@@ -62,6 +66,7 @@ class OwnGradients:
         self._hooked: dict[int, Tensor] = {}
         self._arrived: list[tuple[str, Tensor, Tensor]] = []
         self._graph_task: int | None = None
+        self._watched_task: int | None = None
 
     def attach(self) -> None:
         if (index := self._state.latest_index) is not self._index:
@@ -96,6 +101,10 @@ class OwnGradients:
         if not self._is_attached:
             return
         self._arrived.append((name, weight, gradient))
+        if self.watches_reduce and (task := torch._C._current_graph_task_id()) != self._watched_task:
+            # Queued from the queue, so that it runs after the callbacks in which a wrapper awaits the result.
+            self._watched_task, later = task, torch.autograd.Variable._execution_engine.queue_callback
+            later(lambda: later(lambda: later(self._scan_reduced)))
         if not waiting:
             waiting.update(unit)
         waiting.discard(name)
@@ -111,12 +120,22 @@ class OwnGradients:
             (names, weights, gradients), self._arrived = map(list, zip(*self._arrived, strict=True)), []
             self.scans.append((names, scan_gradients(gradients, weights, with_checksums=self.thorough)))
 
+    def _scan_reduced(self) -> None:
+        gradients = self._state.latest_index.gradients()[2]
+        self._reduced = scan_gradients(gradients, [None] * len(gradients))
+
+    def reduce_exceeded(self, bound: float) -> bool:
+        """Whether the last watched reduce gave more than a sum of terms within ``bound`` can."""
+        if self._reduced is None or self._parallelism.compresses_gradients or not bound < _SAFE_IN_FP16:
+            return False
+        return not (self._reduced.result().peaks <= _SUM_MARGIN * bound).all()
+
     def detach(self) -> None:
         self._is_attached, self._arrived = False, []
         self._of_pass.close()
 
     def clear(self) -> None:
-        self.scans = []
+        self.scans, self._reduced = [], None
 
     def close(self) -> None:
         self.detach()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_llmft.measure.gradients import OwnGradients, scan_gradients
 from lightning_llmft.measure.index import TrainingState
+from lightning_llmft.measure.operator_checks import OperatorChecks
 from lightning_llmft.measure.outputs import OutputProbes
 from lightning_llmft.measure.pending import Pending
 from lightning_llmft.measure.scan import Rows
@@ -44,7 +45,8 @@ class Probes:
         self.outputs = OutputProbes(state.model)
         self.own = OwnGradients(state, parallelism) if parallelism.reduces_gradients else None
         self.products = products
-        self._helpers = [helper for helper in (self.outputs, self.own, products) if helper]
+        self.operators = OperatorChecks(state.model)
+        self._helpers = [helper for helper in (self.operators, self.outputs, self.own, products) if helper]
         self._is_attached = False
         self._losses: list[Tensor] = []
         self._measured: tuple[tuple[str, ...], bytes, tuple[str, ...]] = (), b"", ()

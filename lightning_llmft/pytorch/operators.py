@@ -17,7 +17,8 @@ Family = Literal["product", "attention", "other"]
 _FAMILIES: dict[Family, str] = {
     "product": r"(add|badd|addb)?(mm|bmm|mv)|dot|_(addmm_activation|int_mm|(scaled_)?grouped_mm|scaled_mm(_v2)?)"
     r"|convolution(_backward)?",
-    "attention": r"_(scaled_dot_product_)?(flash|efficient|cudnn)_attention(_for_cpu)?(_forward|_backward)?",
+    "attention": r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?"
+    r"|_flash_attention_(forward|backward)",
     "other": r"(native_layer_norm|native_group_norm|_fused_rms_norm|native_dropout|glu)(_backward)?"
     r"|_(safe_|log_)?softmax(_backward_data)?|nll_loss(2d)?_(forward|backward)|(mse|smooth_l1)_loss(_backward)?"
     r"|embedding(_dense_backward)?|index(_select|_add)?|index_put|_index_put_impl|gather|scatter_add"
@@ -27,8 +28,6 @@ _FAMILIES: dict[Family, str] = {
 }
 # Sums in whatever order the threads arrive, so a round-off may be large beside an element whose terms cancel.
 _ACCUMULATES = r"index_add|.*index_put.*|scatter_add|cumsum|(embedding_dense|convolution|.*attention.*)_backward"
-# Rows that belong to no group or sequence are never written.
-_LEAVES_GAPS = r".*grouped_mm|_(flash|efficient|cudnn)_attention_.*"
 # Operators of kernel libraries, which are registered when those are imported.
 _LIBRARIES: dict[Family, str] = {
     "product": r"bitsandbytes::(gemv_4bit|int8_linear_matmul|int8_scaled_mm)",
@@ -47,7 +46,6 @@ class Operator(NamedTuple):
     family: Family
     written: tuple[tuple[int, str], ...]
     accumulates: bool
-    leaves_gaps: bool
     is_random: bool
 
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -66,8 +64,9 @@ class Operator(NamedTuple):
         return [one for one in found if _holds_floats(one)]
 
 
-# Gets an operator, its arguments and a function that executes it once. Returns the operator's output.
-Layer = Callable[[Operator, Sequence[Any], Mapping[str, Any], Callable[[], Any]], Any]
+# Gets an operator, its arguments and a function that executes it once: on those, or on others if it is given any.
+# Returns the operator's output.
+Layer = Callable[[Operator, Sequence[Any], Mapping[str, Any], Callable[..., Any]], Any]
 
 
 def _holds_floats(value: object) -> bool:
@@ -103,9 +102,7 @@ def described(overload: OpOverload) -> Operator | None:
     if not written and any(one.alias_info for one in schema.returns):
         return None
     accumulates = bool(re.fullmatch(_ACCUMULATES, name)) or not is_own
-    return Operator(
-        overload, name, family, written, accumulates, bool(re.fullmatch(_LEAVES_GAPS, name)) or not is_own, is_random
-    )
+    return Operator(overload, name, family, written, accumulates, is_random)
 
 
 def _is_composite(overload: OpOverload) -> bool:
@@ -116,17 +113,23 @@ def _is_composite(overload: OpOverload) -> bool:
 
 
 def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    execute = functools.partial(operator.overload, *args, **kwargs)
-    for one in args:
-        if isinstance(one, Tensor) and not _is_plain(one):
-            return execute()
-    if "index_put" in operator.name and not operator.argument("accumulate", args, kwargs):
-        return execute()
-    if operator.name == "_to_copy" and kwargs.get("device") not in (None, args[0].device):
-        return execute()  # it may still be under way when it returns
-    for layer in _layers:
-        execute = functools.partial(layer, operator, args, kwargs, execute)
-    return execute()
+    is_passed_by = (
+        not all(_is_plain(one) for one in args if isinstance(one, Tensor))
+        or ("index_put" in operator.name and not operator.argument("accumulate", args, kwargs))
+        # A transfer may still be under way when it returns.
+        or (operator.name == "_to_copy" and kwargs.get("device") not in (None, args[0].device))
+    )
+    return _beneath(0 if is_passed_by else len(_layers), operator, args, kwargs)
+
+
+def _beneath(height: int, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not height:
+        return operator.overload(*args, **kwargs)
+
+    def execute(*other_args: Any, **other_kwargs: Any) -> Any:
+        return _beneath(height - 1, operator, other_args or args, other_kwargs or kwargs)
+
+    return _layers[height - 1](operator, args, kwargs, execute)
 
 
 class _Key:

@@ -63,6 +63,11 @@ class Parallelism:
         return bool(self.deepspeed) or any(getattr(self.ddp, name, False) for name in early)
 
     @property
+    def compresses_gradients(self) -> bool:
+        """Whether the reduce may be something other than a plain average."""
+        return bool(self.deepspeed or (self.ddp and self.ddp._comm_hooks) or any(one._comm_hook for one in self.fsdp1))
+
+    @property
     def has_whole_replicas(self) -> bool:
         return self._ranks > 1 and self.name == "DDP" and not self._has_dtensors
 

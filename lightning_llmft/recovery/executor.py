@@ -90,6 +90,10 @@ class Executor:
         if log.edits:
             self._verifier.accept()
 
+    def check_operators(self) -> None:
+        """In whatever runs until the next step begins."""
+        self._probes.operators.is_on = True
+
     def put_back_python_state(self) -> None:
         """As it was when the excursion began."""
         assert self._present is not None

@@ -17,6 +17,8 @@ _SKETCH_WIDTH = 61
 # Some gradients, such as a key projection's bias, are nothing but round-off. They are judged against this
 # share of the whole gradient.
 _NEGLIGIBLE_SHARE = 1e-3
+# Even if every token went to another expert, the loss and the whole gradient would keep their sizes within these.
+_FAR_LOSS, _FAR_GRADIENT = 0.25, 2.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,19 @@ class Fingerprint:
             + [_relative(sketch, other.sketches[name], floor) for name, sketch in self.sketches.items()],
             default=0.0,
         )
+
+    def is_far_from(self, other: "Fingerprint") -> bool:
+        if not (self._is_finite() and other._is_finite()) or len(self.losses) != len(other.losses):
+            return self.distance(other) == math.inf
+        smaller, larger = sorted([self._total_norm(), other._total_norm()])
+        # A loss near 0, as in policy optimization, is all round-off.
+        losses = (
+            abs(one - two) / max(abs(one), abs(two), 1) for one, two in zip(self.losses, other.losses, strict=True)
+        )
+        return larger > _FAR_GRADIENT * smaller or max(losses, default=0.0) > _FAR_LOSS
+
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in (self.losses, *self.sketches.values()))
 
     def _total_norm(self) -> float:
         return math.hypot(*(sketch[0] for sketch in self.sketches.values() if np.isfinite(sketch).all()))

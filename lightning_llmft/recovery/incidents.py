@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.pytorch.collectives import Collectives
-from lightning_llmft.records import Action, Incident, Verdict
+from lightning_llmft.records import Action, Grade, Incident, Verdict
 from lightning_llmft.recovery.rollback import Outcome
 from lightning_llmft.recovery.strikes import Strikes
-from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence, decide
+from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence, decide, grade
 from lightning_llmft.text import counted, listed
 
 
@@ -28,11 +28,18 @@ class Incidents:
         self._started = time.perf_counter()
 
     def reach(
-        self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None, unregistered: list[str]
+        self,
+        step: int,
+        reason: str,
+        evidence: Evidence,
+        outcome: Outcome | None,
+        unregistered: list[str],
+        blamed: list[int] | None,
     ) -> Incident:
         collectives = self._collectives
-        blamed = self._attribution.peek(self._verifier.self_updating)
-        self._attribution.clear()
+        if blamed is None:
+            blamed = self._attribution.peek(self._verifier.self_updating)
+            self._attribution.clear()
         # Damage on every rank has come through a collective.
         is_known = decide(evidence)[0] != Verdict.REPRODUCIBLE and (
             collectives.is_alone or len(blamed) < collectives.size
@@ -56,9 +63,13 @@ class Incidents:
             message += f" At fault: {where}." if ranks else " The evidence points to no single rank."
         if count > 1 and not evidence.strikes:
             message += f" That makes {count:,} faults on this device."
+        is_proof = grade(evidence) == Grade.PROOF
+        if is_proof and action != Action.STOP and any(map(self._strikes.is_last_chance, places)):
+            message += f" After repeated proof it is on the exclude list{'' if len(ranks) > 1 else ': ' + where}."
         place = places[0]._asdict() if ranks else {}
         fields = {"rank": ranks[0] if ranks else None, "message": message, "seconds": seconds, **place}
-        incident = collectives.broadcast(Incident(step=step, verdict=verdict, action=action, **fields))
+        fields |= {"verdict": verdict, "action": action, "evidence": grade(evidence).value}
+        incident = collectives.broadcast(Incident(step=step, **fields))
         self._strikes.add(incident, dict(zip(ranks, places, strict=True)))
         return incident
 
@@ -72,6 +83,8 @@ def _explained(evidence: Evidence, outcome: Outcome | None, seconds: float, plac
         text = f"{_why_persistent(evidence)}, so the fault is persistent: {place}."
     elif found == Verdict.CORRUPT_STATE:
         text = _rollback(outcome, took) if action == Action.ROLLBACK else _why_unrestorable(outcome)
+    elif found == Verdict.TRANSIENT and evidence.is_proof:
+        text = f"It came out right when it ran again, so the fault was transient. Repaired in {took}."
     elif found == Verdict.TRANSIENT:
         text = f"A replay differed, so the fault was transient. Repaired in {took}."
     else:
@@ -105,6 +118,12 @@ def _why_persistent(evidence: Evidence) -> str:
         return "Other ranks get another result from the same batch"
     if evidence.product_stays_wrong:
         return "It does so in a replay too"
+    if evidence.operator_stays_wrong:
+        return "More executions did not give the right result either"
+    if evidence.link_is_wrong:
+        return (
+            "No sum of the ranks' own gradients gives that, yet the communication between them does so in a replay too"
+        )
     if evidence.strikes:
         return f"That makes {counted(evidence.strikes, 'fault')} on one device, more than `max_strikes`"
     return (

@@ -1,5 +1,6 @@
 """The closed loop: from an alarm to a verdict, and from the verdict to an action."""
 
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -10,14 +11,14 @@ import numpy as np
 
 from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.consensus import Findings
-from lightning_llmft.engine.events import RecoveryOff, SelfTest, Unrepeated
+from lightning_llmft.engine.events import LookBack, RecoveryOff, SelfTest, Unrepeated
 from lightning_llmft.engine.monitor import Attempt, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown
 from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import LLMFTWarning, UnsupportedSetup
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
-from lightning_llmft.records import BEYOND_ROUND_OFF, Action, Alarm, Verdict
+from lightning_llmft.records import BEYOND_ROUND_OFF, Action, Alarm, Grade, Verdict
 from lightning_llmft.recovery.cross_rank import CrossRankCheck
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.incidents import Incidents, unrepeated
@@ -31,15 +32,18 @@ from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
 from lightning_llmft.recovery.step_log import StepLog
 from lightning_llmft.recovery.tolerance import ReplayTolerance
 from lightning_llmft.recovery.verdict import Evidence, decide
-from lightning_llmft.text import listed
+from lightning_llmft.text import counted, listed
 
 SKIP_WINDOW = 100
+# An output that is this many times its size in a replay was struck, whatever the gradients say.
+_STRUCK_OUTPUT = 100.0
 
 
 class RecoveryOptions(NamedTuple):
     """See ``DualRecovery``."""
 
     audit_every: int | None
+    probation: int
     max_skips: int
     warn_only: bool
 
@@ -82,6 +86,9 @@ class RecoveryPolicy(AlarmPolicy):
         self._collectives = self._loop.collectives
         self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
         self._edits_recur = False
+        self._sampling, self._probes.operators.repairs = self._monitor.sampling, True
+        # Of the current probation: whether it has had a second fault or a wrong operator, and its look-back.
+        self._errs_often = self._has_looked_back = self._owes_look_back = False
 
     # The run going forward.
 
@@ -97,7 +104,7 @@ class RecoveryPolicy(AlarmPolicy):
         self._snapshot_if_due()
         self._log.begin_micro_batch(batch, context, label, adds_to_gradients)
         if self._probes.own:
-            self._probes.own.thorough = self._is_audit_due()
+            self._probes.own.thorough, self._probes.own.watches_reduce = self._is_audit_due(), False
 
     def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
         self.snapshots.finish_copies()
@@ -157,9 +164,14 @@ class RecoveryPolicy(AlarmPolicy):
     def _is_audit_due(self) -> bool:
         every = self._options.audit_every
         due = not self._tolerance.is_measured or (every is not None and self._loop.step % every == 0)
-        return due and not self._tolerance.is_settling
+        # Under noise, a replay shows next to nothing that the operator checks do not.
+        is_redundant = (
+            self._sampling.is_on_probation and self._tolerance.is_present and self._probes.operators.is_possible
+        )
+        return (due or (self._sampling.is_on_probation and not is_redundant)) and not self._tolerance.is_settling
 
     def close(self) -> None:
+        self._probes.operators.repairs, self._sampling.probation_until = False, 0
         self._log.close()
         self.snapshots.close()
 
@@ -170,7 +182,7 @@ class RecoveryPolicy(AlarmPolicy):
         self.snapshots.finish_copies()
         self._attributes.learn()
         inquiry = _Inquiry(self._loop.step, attempt, Findings(), self._is_audit_due(), not self._tolerance.is_measured)
-        while (action := self._inquire(inquiry)) is None:
+        while (action := self._inquire(inquiry)) is None or (action is Action.CONTINUE and self._look_back(inquiry)):
             pass
         findings, step = inquiry.findings, self._log.current
         assert step is not None and findings.stats is not None and findings.features is not None
@@ -187,12 +199,15 @@ class RecoveryPolicy(AlarmPolicy):
     def _inquire(self, inquiry: _Inquiry) -> Action | None:
         """One round. ``None`` if there is more to judge."""
         findings = inquiry.findings = self._confer(inquiry.attempt)
+        inquiry.found_fault |= bool(findings.wrong_results)
         if findings.concern_state:
             inquiry.attempt = self._mend(findings) or inquiry.attempt
             return None
         assert findings.stats is not None
         if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
             return Action.CONTINUE
+        if self._probes.own:
+            self._probes.own.watches_reduce = bool(findings.alarm)
         if findings.alarm and not inquiry.is_reported:
             self._sink.alarm(findings.alarm, show=False)
             inquiry.is_reported = True
@@ -200,6 +215,8 @@ class RecoveryPolicy(AlarmPolicy):
         inquiry.attempt = vote.attempt
         if vote.attempt.changed:
             return None
+        if vote.is_doubtful and self._options.probation and not self._tolerance.has_seen_round_off:
+            self._start_probation()
         is_faulty = self._count_votes(inquiry, vote.evidence)
         inquiry.found_fault |= is_faulty
         if inquiry.needs_cross_rank_test and self._tolerance.is_measured:
@@ -227,17 +244,31 @@ class RecoveryPolicy(AlarmPolicy):
             # A wrong product need not reach the gradients: its token may have no label.
             if is_faulty := not self._collectives.any(inquiry.attempt.stats.mismatches):
                 self._attribution.note_ranks([alarm.rank or 0])
-                self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True))
+                self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True, is_proof=True))
+        elif alarm and (ranks := self._ranks_with_struck_output(suspect, inquiry.attempt.stats)):
+            is_faulty = True
+            self._attribution.note_ranks(ranks if len(ranks) == 1 else [])
+            self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True))
         else:
             return False
         inquiry.findings = self._confer(inquiry.attempt)
         return is_faulty
+
+    def _ranks_with_struck_output(self, first: StepStats, kept: StepStats) -> list[int]:
+        """A padded token passes nothing on to the gradients."""
+        theirs = kept.sizes["output_max"].by_name()
+        peaks = [(peak, theirs.get(name, 0.0)) for name, peak in first.sizes["output_max"].by_name().items()]
+        is_struck = any(0 < usual < math.inf and not peak <= _STRUCK_OUTPUT * usual for peak, usual in peaks)
+        return self._collectives.union([self._collectives.rank] * is_struck)
 
     def _explain_repeated(self, inquiry: _Inquiry, alarm: Alarm) -> Action | None:
         """An alarm that a replay raises too comes from the data, or from a stuck fault."""
         if alarm.kind == "matmul":
             self._settle_mismatch(alarm, inquiry.attempt.stats)
             return Action.CONTINUE
+        if self._probes.own and self._link_is_wrong(inquiry):
+            self._attribution.clear()
+            self._conclude(alarm.step, alarm.reason, Evidence(link_is_wrong=True))
         if alarm.severe and alarm.rank is not None and not inquiry.has_asked_others:
             inquiry.has_asked_others, inquiry.attempt = True, self._ask_others(alarm) or inquiry.attempt
             if inquiry.attempt.changed:
@@ -253,6 +284,12 @@ class RecoveryPolicy(AlarmPolicy):
             self._skip(alarm, inquiry.attempt.stats)
             return Action.SKIP
         return Action.CONTINUE
+
+    def _link_is_wrong(self, inquiry: _Inquiry) -> bool:
+        stats = inquiry.findings.stats
+        assert stats is not None and stats.job is not None and self._probes.own is not None
+        bound = stats.job.gradient_bound * (stats.loss_scale or 1.0) * max(len(stats.losses), 1)
+        return self._collectives.any(stats.loss_is_finite and self._probes.own.reduce_exceeded(bound))
 
     def _settle_mismatch(self, alarm: Alarm, stats: StepStats) -> None:
         """A product missed its checksum in a replay too. No batch can cause that."""
@@ -300,7 +337,18 @@ class RecoveryPolicy(AlarmPolicy):
         schedule = self._schedule
         findings = self._consensus.confer(attempt, snapshot=schedule.is_unconfirmed, cut_off=schedule.cuts_off)
         schedule.settle(findings)
+        self._answer_wrong_results(findings)
         return findings
+
+    def _answer_wrong_results(self, findings: Findings) -> None:
+        """The pass has gone on with the majority's result, where there was one."""
+        if findings.wrong_results and (findings.changed or findings.diverged):
+            self._health.damage()
+        for rank, alarm in self._operator_alarms(findings).items():
+            self._sink.alarm(alarm, show=False)
+            stays_wrong = not all(result.is_settled for result in findings.wrong_results[rank])
+            evidence = Evidence(one_differs=True, is_proof=True, operator_stays_wrong=stays_wrong)
+            self._conclude(alarm.step, alarm.reason, evidence, ranks=[rank])
 
     def _mend(self, findings: Findings) -> Attempt | None:
         """Answers the gravest finding about the state. The next meeting brings up what is left."""
@@ -324,7 +372,7 @@ class RecoveryPolicy(AlarmPolicy):
         if faults or not self._health.is_good or outcome.wrong_since is not None:
             alarm = self._located(checksum_alarm(step, faults or names))
             self._sink.alarm(alarm, show=False)
-            self._conclude(step, alarm.reason, outcome.evidence, outcome)
+            self._conclude(step, alarm.reason, replace(outcome.evidence, is_proof=bool(faults)), outcome)
         return outcome.attempt
 
     def _reunite(self, names: list[str]) -> Attempt | None:
@@ -345,7 +393,7 @@ class RecoveryPolicy(AlarmPolicy):
             self._sink.alarm(alarm := self._located(divergence_alarm(self._loop.step, faults)), show=False)
             step = alarm.step if outcome.wrong_since is None else outcome.wrong_since
             reason = alarm.reason if step == alarm.step else f"at step {alarm.step} {alarm.reason}"
-            self._conclude(step, reason, outcome.evidence, outcome)
+            self._conclude(step, reason, replace(outcome.evidence, is_proof=True), outcome)
         return outcome.attempt
 
     def _follow_up(self, alarm: Alarm) -> Attempt | None:
@@ -378,7 +426,9 @@ class RecoveryPolicy(AlarmPolicy):
         return outcome if outcome.start else None
 
     def _examine_from(self, start: Snapshot | None, seen_at: int, reason: str) -> Outcome:
-        outcome = self._rollback.examine(start)
+        return self._report_examination(self._rollback.examine(start), seen_at, reason)
+
+    def _report_examination(self, outcome: Outcome, seen_at: int, reason: str) -> Outcome:
         if outcome.evidence.state_is_wrong or not self._health.is_good:
             step = seen_at if outcome.wrong_since is None else outcome.wrong_since
             self._conclude(
@@ -398,6 +448,7 @@ class RecoveryPolicy(AlarmPolicy):
         self._attributes.closely = False
         if not self._tolerance.is_present:
             self._incidents.start_clock()
+            self._probes.operators.is_on = self._sampling.is_on_probation
             step, outcome = self._loop.step - 1, self._rollback.run(None, [])
             moved = self._executor.moved_generators
             if not self._health.is_good or moved:
@@ -409,21 +460,56 @@ class RecoveryPolicy(AlarmPolicy):
                 self._conclude(step, "the self-test gave another result", outcome.evidence, outcome)
         self._sink.event(SelfTest(self._tolerance.value))
 
+    # Probation.
+
+    def _start_probation(self) -> bool:
+        if is_new := self._sampling.start_probation(self._options.probation):
+            self._errs_often = self._has_looked_back = False
+        return is_new
+
+    def _look_back(self, inquiry: _Inquiry) -> bool:
+        """Bad devices repeat, so earlier faults may have gone unseen. Returns whether there is a new attempt."""
+        is_due, self._owes_look_back = self._owes_look_back, False
+        if not is_due or (start := self._unexamined_since()) is None:
+            return False
+        if (outcome := self._rollback.look_back(start, errs_often=self._errs_often)) is None:
+            return False
+        step, was_cut_off = self._loop.step, self._schedule.cut_off
+        self._has_looked_back = outcome.unexplained is None or self._errs_often
+        self._report_examination(outcome, step, "a look-back found an earlier fault")
+        if self._has_looked_back:
+            self._schedule.examined_before = step
+        else:  # a second fault will settle it
+            self._schedule.cut_off = was_cut_off
+        is_same = outcome.wrong_since is None and outcome.unexplained is None
+        found = "every operator checked" if self._tolerance.is_present else "the same result"
+        message = f"step {step}: ran {counted(outcome.steps, 'earlier step')} again, with {found}." if is_same else None
+        self._sink.event(LookBack(outcome.steps, message=message))
+        inquiry.attempt, inquiry.is_audit = outcome.attempt or inquiry.attempt, True
+        return outcome.attempt is not None
+
     # Incidents and stops.
 
-    def _conclude(self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None = None) -> None:
+    def _conclude(
+        self, step: int, reason: str, evidence: Evidence, outcome: Outcome | None = None, ranks: list[int] | None = None
+    ) -> None:
+        """``ranks`` are at fault, if that is known apart from the other evidence."""
         # A callback's flag is how people make a fault of their own strike once. That is no news after a repair.
         doubtful = decide(evidence)[0] == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
         unregistered = (
             self._unregistered() + self._python_state.iterators() if doubtful else self._executor.moved_generators
         )
-        incident = self._incidents.reach(step, reason, evidence, outcome, unregistered)
+        incident = self._incidents.reach(step, reason, evidence, outcome, unregistered, ranks)
         self._sink.incident(incident)
         if incident.action == Action.STOP:
             if not evidence.state_is_finite:
                 self._health.damage()
                 outcome = replace(outcome or Outcome(), start=None)
             self._give_up(incident.message, outcome, persistent=incident.verdict == Verdict.PERSISTENT)
+        if incident.evidence != Grade.NONE and self._options.probation:
+            is_new = self._start_probation()
+            self._errs_often |= not is_new or ranks is not None
+            self._owes_look_back = not self._has_looked_back
 
     def _give_up(self, message: str, outcome: Outcome | None, *, persistent: bool = False) -> NoReturn:
         if not self._options.warn_only:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.events import Outvoted
 from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
-from lightning_llmft.engine.ports import Loop
+from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.measure.operator_checks import OperatorChecks
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.snapshots import Snapshots
@@ -19,15 +21,20 @@ from lightning_llmft.text import listed
 
 @dataclass(frozen=True)
 class Vote:
-    """``attempt`` is the last one, whose gradients the model holds. If it damaged state, nothing was decided."""
+    """``attempt`` is the last one, whose gradients the model holds. If it damaged state, nothing was decided.
+
+    ``is_doubtful`` if an attempt was outvoted, and it is not known whether by a fault or by the echo of noise.
+    """
 
     attempt: Attempt
     evidence: Evidence
+    is_doubtful: bool = False
 
 
 @dataclass(eq=False)
 class Replay:
     _loop: Loop
+    _sink: Sink
     _health: Health
     _monitor: Monitor
     _attribution: FaultAttribution
@@ -35,9 +42,11 @@ class Replay:
     _snapshots: Snapshots
     _executor: Executor
     _tolerance: ReplayTolerance
+    _checks: OperatorChecks
 
     def __post_init__(self) -> None:
         self._collectives = self._loop.collectives
+        self._has_told_of_round_off = False
 
     def vote(self, first: Attempt, prepare: Callable[[], None]) -> Vote:
         """The first vote on a finite step is also the self-test. ``prepare`` may overwrite the gradients."""
@@ -50,30 +59,41 @@ class Replay:
         return vote
 
     def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt]) -> Vote:
-        most = MOST_ATTEMPTS
+        checks, tolerance, most = self._checks, self._tolerance, MOST_ATTEMPTS
+        was_checked = checks.is_on
         while len(fingerprints) < most:
+            # A replay that gives the same bits needs no check of its own. Under noise it would not show a mild fault.
+            is_first_look = not (was_checked or tolerance.is_measured)
+            checks.is_on = len(attempts) > 1 or (was_checked and tolerance.value > 0) or is_first_look
             attempt = self._run_again()
+            checks.is_on = was_checked
             if attempt.changed:
                 return Vote(attempt, Evidence())
             attempts.append(attempt)
             fingerprints.append(self._fingerprint(attempt))
-            agree = self._agreements(fingerprints)
-            if not any(agree) and len(fingerprints) == MOST_ATTEMPTS and self._tolerance.explains(fingerprints):
-                agree = self._agreements(fingerprints)
+            agree = tolerance.agreements(fingerprints[-1], fingerprints[:-1])
+            if not any(agree) and len(fingerprints) == MOST_ATTEMPTS and tolerance.explains(fingerprints):
+                agree = tolerance.agreements(fingerprints[-1], fingerprints[:-1])
                 most += 1  # in case the last attempt was the faulty one
             if any(agree):
                 break
-        if not all(agree):
-            odd, tolerance = agree.index(False), self._tolerance.value
-            differ = not fingerprints[-1].agrees(fingerprints[odd], tolerance)
-            self._attribution.compare(attempt.stats, attempts[odd].stats, tolerance, gradients_differ=differ)
-        return Vote(attempt, Evidence(one_differs=any(agree) and not all(agree), no_two_agree=not any(agree)))
+        last, odd = fingerprints[-1], [number for number, agrees in enumerate(agree) if not agrees]
+        if any(agree):
+            beyond = [number for number in odd if not tolerance.is_round_off(last, fingerprints[number])]
+            if not (blamed := [number for number in beyond if not tolerance.may_be_echo([last, fingerprints[number]])]):
+                if odd:
+                    self._tell_outvoted(is_round_off=not beyond)
+                return Vote(attempt, Evidence(), is_doubtful=bool(beyond))
+            odd = blamed
+        differ = not last.agrees(fingerprints[odd[0]], tolerance.value)
+        self._attribution.compare(attempt.stats, attempts[odd[0]].stats, tolerance.value, gradients_differ=differ)
+        return Vote(attempt, Evidence(one_differs=any(agree), no_two_agree=not any(agree)))
 
-    def _agreements(self, fingerprints: list[Fingerprint]) -> list[bool]:
-        """Whether the last attempt agrees with each earlier one, on every rank."""
-        *earlier, last = fingerprints
-        dissent = self._collectives.sums([not last.agrees(other, self._tolerance.value) for other in earlier])
-        return [not count for count in dissent]
+    def _tell_outvoted(self, *, is_round_off: bool) -> None:
+        how = "by no more than round-off" if is_round_off else "as if round-off had sent a token to another expert"
+        message = f"step {self._loop.step}: an attempt differed {how}. The majority is kept, and no device is blamed."
+        self._sink.event(Outvoted(message=None if self._has_told_of_round_off else message))
+        self._has_told_of_round_off = True
 
     def _run_again(self) -> Attempt:
         step = self._log.current

@@ -46,6 +46,7 @@ class Outcome:
     own: Tensors that proved to be changed by the recipe itself.
     spoilt_edits: Tensors that user code edited after they went wrong.
     was_found_late: Whether steps ran on the damage, which explains why they come out differently.
+    is_look_back: Whether the device is known to err, which explains that too.
     """
 
     evidence: Evidence = field(default_factory=Evidence)
@@ -58,6 +59,7 @@ class Outcome:
     spoilt_edits: list[str] = field(default_factory=list)
     replicas_disagreed: bool = False
     was_found_late: bool = False
+    is_look_back: bool = False
 
 
 @dataclass(eq=False)
@@ -107,7 +109,29 @@ class Rollback:
             self._repeat(outcome, [], present)
         return outcome
 
-    def _repeat(self, outcome: Outcome, damaged: list[str], present: Snapshot | None = None) -> None:
+    def look_back(self, start: Snapshot, *, errs_often: bool) -> Outcome | None:
+        """Runs the steps since ``start`` again, checked, for the faults that went unseen. ``None`` if it cannot tell.
+
+        Unless the device ``errs_often``, a difference from the very first step on is taken for state that is not
+        rewound. And the present is not given up without a copy to return to.
+        """
+        current, outcome = self._log.current, Outcome(start=start, is_look_back=True)
+        has_edits = self._collectives.any(self._log.edits or (current and current.has_edits))
+        if has_edits or (self._tolerance.is_present and not errs_often):
+            return None
+        with self._snapshots.spare(self._loop.step) as present:
+            if not (present or errs_often):
+                return None
+            with self._executor.excursion():
+                self._repeat(outcome, [], present, errs_often=errs_often)
+                has_failed = outcome.evidence.no_two_agree or outcome.evidence.rerun_is_faulty
+                if has_failed and present and self._go_back_to(present, outcome):
+                    outcome.evidence, outcome.unexplained = Evidence(), start.step
+        return outcome
+
+    def _repeat(
+        self, outcome: Outcome, damaged: list[str], present: Snapshot | None = None, *, errs_often: bool = False
+    ) -> None:
         others: list[Trace | None] = []  # passes that differ from the record; None for a visibly faulty one
         while True:
             self.in_a_row.update(damaged)
@@ -126,6 +150,8 @@ class Rollback:
                 outcome.start, others = start, []
             steps = self._log.since(start.step)
             outcome.steps = len(steps)
+            if damaged or others or outcome.is_look_back:  # a device that has erred may do so again meanwhile
+                self._executor.check_operators()
             trace = self._executor.past(steps)
             if trace.damaged:
                 damaged = trace.damaged
@@ -137,7 +163,8 @@ class Rollback:
                 continue
             record = Trace.recorded(self._collectives, steps)
             index = None if self._tolerance.is_present else trace.first_difference(record)
-            if index is not None and not outcome.was_found_late and not record.is_worse_than(trace):
+            is_unseen_fault = outcome.is_look_back and (index or errs_often) and not trace.is_worse_than(record)
+            if index is not None and not (outcome.was_found_late or is_unseen_fault or record.is_worse_than(trace)):
                 outcome.unexplained = steps[index].number
                 if present and not outcome.evidence.state_is_wrong and self._go_back_to(present, outcome):
                     return None
@@ -233,6 +260,8 @@ class Rollback:
         if not any(other and trace.first_difference(other) is None for other in others):
             others.append(trace)
             return len(others) == MOST_ATTEMPTS - 1 and self._is_noise(record, others)
+        if outcome.is_look_back:
+            return True
         oldest = self._snapshots.kept[0]
         if from_the_start and then <= _INFLATED and outcome.start is not oldest:
             # A mild stuck fault also differs from the first step on. It will do so from any snapshot.

@@ -11,26 +11,36 @@ from typing import Any
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.files.jsonl import JsonLinesWriter
 from lightning_llmft.pytorch.collectives import Collectives, Place
-from lightning_llmft.records import Incident, Verdict
+from lightning_llmft.records import Grade, Incident, Verdict
 from lightning_llmft.text import listed
 
 STRIKE_LOG_VERSION = 1
 STRIKE_LOG_NAME = "llmft-strikes.jsonl"
+# One or two may be cosmic rays.
+PROOFS_TO_EXCLUDE = 3
 
 
 class Strikes:
-    """Every rank counts, and rank 0 reads and writes the log."""
+    """Every rank counts, and rank 0 reads and writes the log. In a drill, an injector stands in for the hardware."""
 
-    def __init__(self, path: Path, limit: int | None, collectives: Collectives) -> None:
-        self.path, self.limit = path, limit
+    def __init__(self, path: Path, limit: int | None, collectives: Collectives, is_drill: bool) -> None:
+        self.path, self.limit, self._is_drill = path, limit, is_drill
         self._writer = JsonLinesWriter(path, STRIKE_LOG_VERSION) if collectives.rank == 0 else None
-        self._counts = collectives.broadcast(_earlier_counts(path) if collectives.rank == 0 else Counter())
+        records = _earlier_records(path) if collectives.rank == 0 else []
+        # A drill's proofs never count against the real device.
+        proven = [one for one in records if one.get("evidence") == Grade.PROOF and one.get("drill") == is_drill]
+        self._counts, self._proofs = collectives.broadcast((_by_place(records), _by_place(proven)))
 
     def count(self, place: Place) -> int:
         return self._counts[place]
 
+    def is_last_chance(self, place: Place) -> bool:
+        """Whether the next proof is the one that puts it on the exclude list."""
+        return self._proofs[place] == PROOFS_TO_EXCLUDE - 1
+
     def add(self, incident: Incident, places: Mapping[int, Place]) -> None:
         self._counts.update(places.values())
+        self._proofs.update(places.values() if incident.evidence == Grade.PROOF else ())
         records = (
             {
                 "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -38,7 +48,9 @@ class Strikes:
                 "rank": rank,
                 "step": incident.step,
                 "verdict": incident.verdict.value,
-                "exclude": incident.verdict == Verdict.PERSISTENT,
+                "evidence": incident.evidence,
+                "drill": self._is_drill,
+                "exclude": incident.verdict == Verdict.PERSISTENT or self._proofs[place] >= PROOFS_TO_EXCLUDE,
             }
             for rank, place in places.items()
         )
@@ -46,12 +58,15 @@ class Strikes:
             self._writer.write(*records)
 
 
-def _earlier_counts(path: Path) -> Counter[Place]:
+def _earlier_records(path: Path) -> list[dict[str, Any]]:
     try:
-        records = read_strikes(path) if path.exists() else []
+        return read_strikes(path) if path.exists() else []
     except (ConfigurationError, OSError) as error:
         warnings.warn(f"{error} Earlier strikes are not counted.", LLMFTWarning, stacklevel=2)
-        return Counter()
+        return []
+
+
+def _by_place(records: list[dict[str, Any]]) -> Counter[Place]:
     return Counter(Place(record["host"], record["device"]) for record in records)
 
 

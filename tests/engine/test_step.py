@@ -16,6 +16,7 @@ from lightning_llmft.engine.health import Health, StateHealth
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import ReportOnly
 from lightning_llmft.engine.replicas import Replicas
+from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.step import Engine
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.measure.index import TrainingState
@@ -38,7 +39,8 @@ class PlainLoop:
         self.step, self.alarms, self.events, self.counts, self.saves = 0, [], [], Counter(), 0
         verifier, probes = StateVerifier(self.state, (), with_checksums=True), Probes(self.state, self.parallelism)
         health, attribution, extractor = Health(), FaultAttribution(self), FeatureExtractor()
-        monitor = Monitor(self, self, probes, verifier, extractor._history, RiseWatch(), extractor._scorer)
+        sampling = Sampling(self, self, probes.operators, budget=0)
+        monitor = Monitor(self, self, probes, verifier, extractor._history, RiseWatch(), extractor._scorer, sampling)
         consensus = Consensus(self, self, verifier, monitor, attribution, Replicas(self, self, verifier))
         policy = ReportOnly(self, self, verifier, health, monitor, consensus, attribution, stop_on_alarm)
         between = BetweenSteps(self, self, verifier, consensus)

@@ -1,0 +1,132 @@
+"""Which steps have every operator checked: a sample within the budget, and all while a device is on probation."""
+
+import math
+import random
+import time
+from collections import deque
+from statistics import median
+
+from lightning_llmft.engine.events import Probation, Sampled, Unchecked
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.measure.operator_checks import OperatorChecks
+from lightning_llmft.text import counted, listed
+
+# What a check adds to a step, in steps: assumed until it is measured, and the least that timing noise may make of it.
+_ASSUMED_COST, _LEAST_COST = 8.0, 0.5
+_STEPS_TO_COMPARE = 8
+# Each interval is up to this much longer, so that no period of a fault can hide between the checks.
+_JITTER = 0.1
+# The bound that users are told: for a device that errs in this share of steps, with this doubt left.
+_FIRING_RATE, _DOUBT = 0.01, 0.05
+# The share of faults that a check is taken to find. docs/figures.md has what was measured.
+_SENSITIVITY = 0.9
+
+
+class Sampling:
+    """The ranks wait for each other, so all check the same steps.
+
+    Attributes:
+        cost: This rank's estimate of what a check adds, in steps.
+        agreed_cost: The mean over the ranks, as of their last meeting.
+        probation_until: The first step after the probation.
+    """
+
+    def __init__(self, loop: Loop, sink: Sink, checks: OperatorChecks, budget: float) -> None:
+        self._loop, self._sink, self._checks, self._budget = loop, sink, checks, budget
+        self.cost = self.agreed_cost = _ASSUMED_COST
+        self.probation_until = 0
+        self._is_open = self._is_checked = False
+        self._began: float | None = None
+        self._last_check: int | None = None
+        self._patience = 1.0
+        self._passes: deque[float] = deque(maxlen=32)
+        self._steps: deque[float] = deque(maxlen=32)
+        self._unpriced: float | None = None
+        self._costs: deque[float] = deque(maxlen=3)
+        self._told_interval, self._told_unchecked = 0, 0
+
+    @property
+    def is_on_probation(self) -> bool:
+        return self._loop.step < self.probation_until
+
+    @property
+    def interval(self) -> int:
+        return max(1, math.ceil(self.agreed_cost / self._budget))
+
+    @property
+    def bound(self) -> int | None:
+        """Steps within which a bad device is found."""
+        if not (self._budget and self._checks.is_possible):
+            return None
+        checks = math.log(_DOUBT) / math.log1p(-_FIRING_RATE * _SENSITIVITY)
+        steps = math.ceil(checks + 1) * self.interval * (1 + _JITTER / 2)
+        unit = 10 ** (int(math.log10(steps)) - 1)
+        return int(math.ceil(steps / unit) * unit)
+
+    def described(self) -> str:
+        if not self._budget:
+            return "No operators are sampled, because `budget` is 0."
+        if not self._checks.is_possible:
+            return "Operators are not checked, because the model is compiled."
+        return (
+            f"Every operator runs twice in one step of {self.interval:,}, so a device that errs in {_FIRING_RATE:.0%} "
+            f"of steps is found within {self.bound:,} steps ({1 - _DOUBT:.0%} confidence)."
+        )
+
+    def begin_micro_batch(self) -> None:
+        if self._is_open:
+            return
+        now, step = time.perf_counter(), self._loop.step
+        if self._began is not None and not self._is_checked:
+            self._steps.append(now - self._began)
+        self._is_open, self._began = True, now
+        if step == self.probation_until > 0:
+            self._sink.event(Probation(0, message=f"step {step}: the probation is over."))
+        self._checks.is_on = self._is_checked = step < self.probation_until or self._is_due(step)
+
+    def _is_due(self, step: int) -> bool:
+        if not self._budget:
+            return False
+        if self._last_check is not None and step - self._last_check < int(self._patience * self.interval):
+            return False
+        # The first step is checked before the budget has paid for it.
+        debt = self._last_check is None and self.interval > 1
+        self._last_check, self._patience = step, 1 + debt + _JITTER * random.Random(step).random()
+        return True
+
+    def end_passes(self) -> None:
+        """The step's passes are over, and the device has finished them."""
+        if not self._is_open or self._began is None:
+            return
+        self._is_open, seconds = False, time.perf_counter() - self._began
+        if not self._is_checked:
+            self._passes.append(seconds)
+        elif not self.is_on_probation:
+            self._unpriced = seconds
+        if self._unpriced is not None and len(self._steps) >= _STEPS_TO_COMPARE:
+            cost, self._unpriced = (self._unpriced - median(self._passes)) / median(self._steps), None
+            # The first step also warms up every kernel.
+            self._costs.append(max(cost if self._costs else min(cost, _ASSUMED_COST), _LEAST_COST))
+            self.cost = median(self._costs)
+        if len(names := self._checks.too_large) > self._told_unchecked:
+            self._told_unchecked = len(names)
+            message = f"step {self._loop.step}: there was no memory to check some calls of {listed(sorted(names))}."
+            self._sink.event(Unchecked(sorted(names), message=message))
+
+    def agree(self, cost: float) -> None:
+        if cost == self.agreed_cost or not self._budget:
+            return
+        self.agreed_cost = cost
+        if (bound := self.bound) and not self._told_interval / 1.25 <= self.interval <= self._told_interval * 1.25:
+            message = f"step {self._loop.step}: a check costs as much as {cost:.1f} steps. {self.described()}"
+            self._sink.event(Sampled(self.interval, bound, message=None if self._told_interval else message))
+            self._told_interval = self.interval
+
+    def start_probation(self, steps: int) -> bool:
+        """Or prolongs it. Returns whether it is new."""
+        is_new, step = not self.is_on_probation, self._loop.step
+        self.probation_until, self._checks.is_on = step + 1 + steps, True
+        if is_new:
+            message = f"step {step}: everything is checked until {counted(steps, 'step')} have passed without a fault."
+            self._sink.event(Probation(steps, message=message))
+        return is_new
