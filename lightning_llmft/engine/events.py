@@ -42,13 +42,8 @@ class Unchecked(Event):
 
 
 @dataclass(frozen=True)
-class Probation(Event):
-    steps: int
-
-
-@dataclass(frozen=True)
-class LookBack(Event):
-    steps: int
+class ProbationOver(Event):
+    pass
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import time
 from collections import deque
 from statistics import median
 
-from lightning_llmft.engine.events import Probation, Sampled, Unchecked
+from lightning_llmft.engine.events import ProbationOver, Sampled, Unchecked
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.operator_checks import OperatorChecks
-from lightning_llmft.text import counted, listed
+from lightning_llmft.text import listed
 
 # What a check adds to a step, in steps: assumed until it is measured, and the least that timing noise may make of it.
 _ASSUMED_COST, _LEAST_COST = 8.0, 0.5
-_STEPS_TO_COMPARE = 8
+_STEPS_TO_COMPARE = 32
 # Each interval is up to this much longer, so that no period of a fault can hide between the checks.
 _JITTER = 0.1
 # The bound that users are told: for a device that errs in this share of steps, with this doubt left.
@@ -39,8 +39,8 @@ class Sampling:
         self._began: float | None = None
         self._last_check: int | None = None
         self._patience = 1.0
-        self._passes: deque[float] = deque(maxlen=32)
-        self._steps: deque[float] = deque(maxlen=32)
+        self._passes: deque[float] = deque(maxlen=_STEPS_TO_COMPARE)
+        self._steps: deque[float] = deque(maxlen=_STEPS_TO_COMPARE)
         self._unpriced: float | None = None
         self._costs: deque[float] = deque(maxlen=3)
         self._told_interval, self._told_unchecked = 0, 0
@@ -81,7 +81,7 @@ class Sampling:
             self._steps.append(now - self._began)
         self._is_open, self._began = True, now
         if step == self.probation_until > 0:
-            self._sink.event(Probation(0, message=f"step {step}: the probation is over."))
+            self._sink.event(ProbationOver(message=f"step {step}: the probation is over."))
         self._checks.is_on = self._is_checked = step < self.probation_until or self._is_due(step)
 
     def _is_due(self, step: int) -> bool:
@@ -122,11 +122,6 @@ class Sampling:
             self._sink.event(Sampled(self.interval, bound, message=None if self._told_interval else message))
             self._told_interval = self.interval
 
-    def start_probation(self, steps: int) -> bool:
-        """Or prolongs it. Returns whether it is new."""
-        is_new, step = not self.is_on_probation, self._loop.step
-        self.probation_until, self._checks.is_on = step + 1 + steps, True
-        if is_new:
-            message = f"step {step}: everything is checked until {counted(steps, 'step')} have passed without a fault."
-            self._sink.event(Probation(steps, message=message))
-        return is_new
+    def start_probation(self, steps: int) -> None:
+        """Or prolongs it."""
+        self.probation_until, self._checks.is_on = self._loop.step + 1 + steps, True

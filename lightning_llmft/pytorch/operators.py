@@ -136,9 +136,8 @@ class _Key:
     """Intercepts at a dispatch key. A ``TorchDispatchMode`` makes autograd choose other formulas, as for ``cumprod``,
     and so changes bits. A key does not, and views never reach Python."""
 
-    def __init__(self) -> None:
-        self._key = torch._C._parse_dispatch_key(_KEY_NAME)
-        self._keys = torch._C.DispatchKeySet(self._key)
+    def __init__(self, key: torch._C.DispatchKey) -> None:
+        self._key, self._keys = key, torch._C.DispatchKeySet(key)
         self._library = torch.library.Library("_", "IMPL")
         self._library.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         self._libraries: dict[str, torch.library.Library] = {}
@@ -199,7 +198,7 @@ class _Mode(TorchDispatchMode):
 @functools.cache
 def _free_key() -> _Key | None:
     key = torch._C._parse_dispatch_key(_KEY_NAME)
-    return None if key is None or torch._C._dispatch_has_backend_fallback(key) else _Key()
+    return None if key is None or torch._C._dispatch_has_backend_fallback(key) else _Key(key)
 
 
 # From the hardware up.

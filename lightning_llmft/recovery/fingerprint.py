@@ -57,7 +57,7 @@ class Fingerprint:
         )
 
     def is_far_from(self, other: "Fingerprint") -> bool:
-        if not (self._is_finite() and other._is_finite()) or len(self.losses) != len(other.losses):
+        if not (self.is_finite and other.is_finite) or len(self.losses) != len(other.losses):
             return self.distance(other) == math.inf
         smaller, larger = sorted([self._total_norm(), other._total_norm()])
         # A loss near 0, as in policy optimization, is all round-off.
@@ -66,8 +66,9 @@ class Fingerprint:
         )
         return larger > _FAR_GRADIENT * smaller or max(losses, default=0.0) > _FAR_LOSS
 
-    def _is_finite(self) -> bool:
-        return all(np.isfinite(values).all() for values in (self.losses, *self.sketches.values()))
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in (np.array(self.losses), *self.sketches.values()))
 
     def _total_norm(self) -> float:
         return math.hypot(*(sketch[0] for sketch in self.sketches.values() if np.isfinite(sketch).all()))

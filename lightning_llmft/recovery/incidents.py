@@ -35,7 +35,9 @@ class Incidents:
         outcome: Outcome | None,
         unregistered: list[str],
         blamed: list[int] | None,
+        probation: int,
     ) -> Incident:
+        """``blamed`` overrides the other evidence on who is at fault. A fault starts ``probation`` steps of it."""
         collectives = self._collectives
         if blamed is None:
             blamed = self._attribution.peek(self._verifier.self_updating)
@@ -66,6 +68,8 @@ class Incidents:
         is_proof = grade(evidence) == Grade.PROOF
         if is_proof and action != Action.STOP and any(map(self._strikes.is_last_chance, places)):
             message += f" After repeated proof it is on the exclude list{'' if len(ranks) > 1 else ': ' + where}."
+        if probation and action in (Action.REPLAY, Action.ROLLBACK):
+            message += f" Probation: recent steps are run again, and the next {probation:,} are checked in full."
         place = places[0]._asdict() if ranks else {}
         fields = {"rank": ranks[0] if ranks else None, "message": message, "seconds": seconds, **place}
         fields |= {"verdict": verdict, "action": action, "evidence": grade(evidence).value}

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.consensus import Findings
-from lightning_llmft.engine.events import LookBack, RecoveryOff, SelfTest, Unrepeated
+from lightning_llmft.engine.events import RecoveryOff, SelfTest, Unrepeated
 from lightning_llmft.engine.monitor import Attempt, checksum_alarm, divergence_alarm, non_finite_alarm
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown
 from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
@@ -32,7 +32,7 @@ from lightning_llmft.recovery.snapshots import Snapshot, Snapshots
 from lightning_llmft.recovery.step_log import StepLog
 from lightning_llmft.recovery.tolerance import ReplayTolerance
 from lightning_llmft.recovery.verdict import Evidence, decide
-from lightning_llmft.text import counted, listed
+from lightning_llmft.text import listed
 
 SKIP_WINDOW = 100
 # An output that is this many times its size in a replay was struck, whatever the gradients say.
@@ -463,8 +463,9 @@ class RecoveryPolicy(AlarmPolicy):
     # Probation.
 
     def _start_probation(self) -> bool:
-        if is_new := self._sampling.start_probation(self._options.probation):
+        if is_new := not self._sampling.is_on_probation:
             self._errs_often = self._has_looked_back = False
+        self._sampling.start_probation(self._options.probation)
         return is_new
 
     def _look_back(self, inquiry: _Inquiry) -> bool:
@@ -481,10 +482,6 @@ class RecoveryPolicy(AlarmPolicy):
             self._schedule.examined_before = step
         else:  # a second fault will settle it
             self._schedule.cut_off = was_cut_off
-        is_same = outcome.wrong_since is None and outcome.unexplained is None
-        found = "every operator checked" if self._tolerance.is_present else "the same result"
-        message = f"step {step}: ran {counted(outcome.steps, 'earlier step')} again, with {found}." if is_same else None
-        self._sink.event(LookBack(outcome.steps, message=message))
         inquiry.attempt, inquiry.is_audit = outcome.attempt or inquiry.attempt, True
         return outcome.attempt is not None
 
@@ -499,7 +496,15 @@ class RecoveryPolicy(AlarmPolicy):
         unregistered = (
             self._unregistered() + self._python_state.iterators() if doubtful else self._executor.moved_generators
         )
-        incident = self._incidents.reach(step, reason, evidence, outcome, unregistered, ranks)
+        incident = self._incidents.reach(
+            step,
+            reason,
+            evidence,
+            outcome,
+            unregistered,
+            ranks,
+            0 if self._sampling.is_on_probation else self._options.probation,
+        )
         self._sink.incident(incident)
         if incident.action == Action.STOP:
             if not evidence.state_is_finite:

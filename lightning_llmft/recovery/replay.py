@@ -92,6 +92,7 @@ class Replay:
     def _tell_outvoted(self, *, is_round_off: bool) -> None:
         how = "by no more than round-off" if is_round_off else "as if round-off had sent a token to another expert"
         message = f"step {self._loop.step}: an attempt differed {how}. The majority is kept, and no device is blamed."
+        message += "" if is_round_off else " Unless noise has been seen, a probation follows."
         self._sink.event(Outvoted(message=None if self._has_told_of_round_off else message))
         self._has_told_of_round_off = True
 

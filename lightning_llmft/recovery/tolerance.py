@@ -86,6 +86,9 @@ class ReplayTolerance:
 
     def explains(self, fingerprints: Sequence[Fingerprint]) -> bool:
         """Whether attempts that all differ do so by noise alone. If so, the tolerance grows to fit."""
+        # Overflows hide the distance, so they are no first sign of noise.
+        if not self._is_likely() and self._collectives.any(sum(one.is_finite for one in fingerprints) < 3):
+            return False
         noise = max(self._collectives.gather(measure_noise(fingerprints)))
         largest = max(self._collectives.gather(max(self.round_off, _LARGEST_NOISE * self._is_likely())))
         echoes = any(map(self.may_be_echo, itertools.combinations(fingerprints, 3)))

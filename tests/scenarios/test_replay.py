@@ -120,9 +120,10 @@ def test_a_plain_forward_hook_fault():
     assert recover(Hardware).faults == [(20, "transient", "replay")]
 
 
-def test_an_audit_finds_the_lowest_bit():
+def test_an_audit_repairs_the_lowest_bit_and_blames_nobody_for_it():
     run = recover([gradient_fault(6, bits=0, count=200)], DualRecovery(audit_every=3), steps=8)
-    assert run.incidents == [(6, "transient", "replay")]
+    assert run.incidents == []
+    assert [event["step"] for event in events() if event["event"] == "outvoted"] == [6]
     assert run.alarms == []
 
 
