@@ -1,6 +1,7 @@
 """The callback that plays faulty hardware."""
 
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -27,6 +28,9 @@ from lightning_llmft.text import counted, listed
 
 # What a stored fault that lacks these fields means.
 _LATER_FIELDS = {"rank": None, "stage": "before_reduce", "product": "forward"}
+_LATER_FIELDS |= dict.fromkeys(("operator", "direction", "shape"))
+# For each fault in operators, since a bad device never stops erring.
+_MOST_KEPT = 10_000
 
 _INFERENCE_SITES = ("matmul", "activation", "weight")
 
@@ -40,7 +44,8 @@ class FaultInjector(LLMFTCallback):
 
     Attributes:
         flips: Every element that changed, with the old and the new value. They also go to the event log. Other
-            ranks' flips join them at each checkpoint and at the end.
+            ranks' flips join them at each checkpoint and at the end. Once it holds 10,000 of one ``operator`` fault,
+            the later ones go to the event log alone.
     """
 
     def __init__(self, faults: Sequence[Fault], *, seed: int = 0) -> None:
@@ -87,9 +92,13 @@ class FaultInjector(LLMFTCallback):
         exits: ExitStack,
         sites: Collection[str] = SITES,
     ) -> Injection:
+        kept = Counter(flip.fault for flip in self.flips)
+
         def record(flips: list[Flip]) -> None:
-            self.flips += flips
-            self._unshared += flips
+            if flips[0].site != "operator" or kept[flips[0].fault] < _MOST_KEPT:
+                kept[flips[0].fault] += len(flips)
+                self.flips += flips
+                self._unshared += flips
             if log:
                 log.write_all("flip", map(vars, flips))
 
@@ -175,7 +184,8 @@ class FaultInjector(LLMFTCallback):
                 f"{counted(steps, 'step')}. A fault also misses if its module does not run or its "
                 "tensor does not exist at that moment: frozen weights have no gradient, and an optimizer has no "
                 "state before its first update. A stuck bit that has its value already changes nothing, "
-                "and a rank may hold no part of a sharded tensor.",
+                "a rank may hold no part of a sharded tensor, and a pass may run no operator of the kind, or fewer "
+                "than the passes before it.",
                 LLMFTWarning,
                 stacklevel=2,
             )

@@ -13,13 +13,17 @@ from lightning_llmft.pytorch.products import PRODUCTS
 MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")
 CAMPAIGN_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
-SITES = (*CAMPAIGN_SITES, "communication", "matmul")
+SITES = (*CAMPAIGN_SITES, "communication", "matmul", "operator")
 STAGES = ("before_reduce", "after_reduce")
 KINDS = ("transient", "intermittent", "permanent")
 BIT_CORRUPTIONS = ("flip", "stuck_at_0", "stuck_at_1")
 CORRUPTIONS = (*BIT_CORRUPTIONS, "zero", "random")
 REGIONS = ("element", "row", "tile")
 MOST_BITS = 16
+OPERATOR_SHARES = {"product": 0.6, "attention": 0.2, "other": 0.2}
+DIRECTIONS = ("forward", "backward")
+# The elements that each shape strikes, counted from a drawn one.
+SHAPES = {"zeros": range(0, 256, 8), "run": range(4), "mantissa": range(0, 256, 16)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +33,11 @@ class Fault:
     Args:
         site: ``activation`` (a module's output), ``activation_grad`` (the gradient of that output),
             ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes), ``loss``,
-            ``communication`` (a gradient on its way between ranks) or ``matmul`` (a linear layer's product, before
-            any check of it).
+            ``communication`` (a gradient on its way between ranks), ``matmul`` (a linear layer's product, before
+            any check of it) or ``operator`` (one execution of one operator in a training pass).
         step: ``trainer.global_step`` before that step's update.
-        rate: In place of ``step``: the chance that a new fault of this description arises at each step.
+        rate: In place of ``step``: the chance that a new fault of this description arises at each step. For a
+            transient ``operator`` fault it is the chance in each pass, replays included, from ``step`` on if given.
         micro_batch: Position in the accumulation window.
         attempt: How often the micro-batch has already run; 1 strikes during the first re-execution.
         module: Pattern of module names, such as ``"*.mlp"``. One match is drawn. At sites that belong to a
@@ -54,6 +59,11 @@ class Fault:
         rank: The rank that is struck. A sharded tensor is struck in that rank's part.
         stage: For ``communication``: ``before_reduce`` strikes what the rank sends, and ``after_reduce`` what it gets.
         product: For ``matmul``: ``forward``, ``input_grad`` or ``weight_grad``.
+        operator: For ``operator``: ``product``, ``attention`` or ``other``. Drawn 60:20:20 among those that run.
+        direction: For ``operator``: ``forward``, or ``backward``, which includes recomputation.
+        shape: For ``operator``: ``zeros`` (every 8th of 256 elements), ``run`` (the lowest exponent bit of four
+            neighbours) or ``mantissa`` (the top two mantissa bits of every 16th of 256). ``corruption`` and ``bits``
+            replace what happens to those elements. It is drawn, unless other arguments describe the error.
     """
 
     site: str
@@ -75,12 +85,17 @@ class Fault:
     rank: int | None = None
     stage: str = "before_reduce"
     product: str = "forward"
+    operator: str | None = None
+    direction: str | None = None
+    shape: str | None = None
 
     def __post_init__(self) -> None:
         with Problems("Fault") as problems:
             problems.one_of("site", self.site, SITES)
             problems.one_of("kind", self.kind, KINDS)
-            problems.require((self.step is None) != (self.rate is None), "give either `step` or `rate`")
+            problems.require(
+                self.is_bad_device or (self.step is None) != (self.rate is None), "give either `step` or `rate`"
+            )
             problems.integer("step", self.step, 0, optional=True)
             problems.positive("rate", self.rate, 1, optional=True)
             problems.integer("micro_batch", self.micro_batch, 0)
@@ -121,12 +136,40 @@ class Fault:
                         self.site in sites or self.site not in SITES,
                         f"`{name}` does not apply to site {self.site!r}, only to {', '.join(sites)}",
                     )
+            self._check_operator(problems)
+
+    def _check_operator(self, problems: Problems) -> None:
+        for name, allowed in (("operator", OPERATOR_SHARES), ("direction", DIRECTIONS), ("shape", SHAPES)):
+            if (value := getattr(self, name)) is not None:
+                problems.one_of(name, value, allowed)
+                problems.require(self.site == "operator", f"`{name}` applies only to 'operator'")
+        if self.site == "operator":
+            problems.require(self.element is None, "`element` does not apply to 'operator', whose tensor is drawn")
+            problems.require(self.shape is None or not self.sets_elements, "give `shape`, or `count` and `region`")
+            problems.require(
+                not (self.is_bad_device and (self.micro_batch or self.attempt)),
+                "with `rate`, 'operator' strikes any pass, so `micro_batch` and `attempt` do not apply",
+            )
+
+    @property
+    def is_bad_device(self) -> bool:
+        """Whether it arises anew by chance in every pass."""
+        return self.site == "operator" and self.rate is not None and self.kind == "transient"
+
+    @property
+    def sets_elements(self) -> bool:
+        return (self.region, self.count) != ("element", 1)
+
+    @property
+    def sets_values(self) -> bool:
+        return (self.corruption, self.bits, self.bit_count) != ("flip", "exponent", 1)
 
     def __str__(self) -> str:
         when = f"step {self.step}" if self.rate is None else f"rate {self.rate:g}"
+        when += f" from step {self.step}" if self.is_bad_device and self.step else ""
         window = f", micro-batch {self.micro_batch}" if self.micro_batch else ""
         attempt = f", attempt {self.attempt}" if self.attempt else ""
-        target = self.parameter or self.module
+        target = self.parameter or self.module or " ".join(filter(None, (self.direction, self.operator)))
         rank = "" if self.rank is None else f", rank {self.rank}"
         return f"{self.site} at {when}{window}{attempt}{rank}" + (f" in {target}" if target else "")
 
@@ -137,6 +180,7 @@ class Flip:
 
     Attributes:
         fault: The position of its fault in the injector's list.
+        target: The module or tensor. An operator is named as in ``backward mm #3``, that direction's fourth ``mm``.
         bit: The highest bit that changed.
         mask: All the bits that changed.
     """

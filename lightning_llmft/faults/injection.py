@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
 from lightning_llmft.faults import targets
+from lightning_llmft.faults.device import BadDevice
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
 from lightning_llmft.faults.strike import Strike
 from lightning_llmft.faults.tap import open_tap, strike_product, tap
@@ -51,6 +52,7 @@ class Injection:
         self._parallelism, self._collectives = parallelism, collectives
         active = {index: fault for index, fault in enumerate(faults) if fault.site in sites}
         self.struck = {flip.fault for flip in earlier} | (set(range(len(faults))) - active.keys())
+        self._bad_devices = {index: fault for index, fault in active.items() if fault.is_bad_device}
         self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
@@ -71,6 +73,13 @@ class Injection:
         self._aliases = targets.tied_names(model)
         self._compiled = compiled_modules(model) if self._modules else set()
         self._strikes = self._resume(earlier)
+        in_operators = [fault for fault in active.values() if fault.site == "operator"]
+        if in_operators and compiled_modules(model):
+            raise UnsupportedSetup(
+                f"Fault ({in_operators[0]}) cannot strike: compiled code runs kernels of its own in place of "
+                "operators. Choose another site, or inject without torch.compile."
+            )
+        self._device = BadDevice(self._flip) if in_operators else None
 
     def _check_ranks(self, fault: Fault) -> None:
         size, parallelism = self._collectives.size, self._parallelism
@@ -114,6 +123,7 @@ class Injection:
         self._attempt += 1
         self._parallelism.reshard()
         self._armed = [strike for strike in self._strikes if self._is_due(strike)]
+        self._armed += self._errors_of_bad_devices()
         self.struck.update(strike.index for strike in self._armed if not strike.is_here)
         for strike in list(self._armed):
             if strike.fault.site in MODULE_SITES:
@@ -126,6 +136,18 @@ class Injection:
                 self._strike_stored(strike)
             elif strike.fault.site in ("weight_grad", "communication") and self._parameter(strike) is not None:
                 self._parallelism.watch_weights(functools.partial(self._hook_gradient, strike), self._pass_hooks)
+        if self._device:
+            in_operators = [strike for strike in self._armed if strike.fault.site == "operator"]
+            self._device.begin_pass(in_operators, is_live=self._attempt == 0)
+
+    def _errors_of_bad_devices(self) -> list[Strike]:
+        """Drawn for this pass alone, so that a replay meets the device afresh."""
+        moment, strikes = f"{self._step}/{self._micro_batch}/{self._attempt}", []
+        for index, fault in self._bad_devices.items():
+            chance = random.Random(f"{self._seed}/{index}/{moment}/arises").random()
+            if self._step >= (fault.step or 0) and chance < (fault.rate or 0):
+                strikes.append(self._new_strike(index, self._step, moment))
+        return strikes
 
     def _hook_gradient(self, strike: Strike, name: str, weight: Tensor) -> None:
         if name not in self._aliases.get(strike.target, [strike.target]):
@@ -159,6 +181,8 @@ class Injection:
         return None
 
     def end_forward(self, loss: Tensor | None) -> Tensor | None:
+        if self._device:
+            self._device.end_forward()
         for strike in self._armed:
             module = self._modules.get(strike.index, {}).get(strike.target)
             if module in self._compiled and strike.target not in self._reached and strike.fault.site == "activation":
@@ -174,7 +198,14 @@ class Injection:
             self._flip(strike, loss, "loss")
         return loss
 
+    def end_pass(self) -> None:
+        """After the backward pass. Faults in the reduce and the update stay armed."""
+        if self._device:
+            self._device.end_pass()
+
     def disarm(self) -> None:
+        if self._device:
+            self._device.disarm()
         self._armed = []
         self._reached.clear()
         self._pass_hooks.close()
@@ -182,23 +213,28 @@ class Injection:
     def _resume(self, earlier: Sequence[Flip]) -> list[Strike]:
         """Transient faults that struck before a checkpoint stay spent; lasting ones stay broken."""
         self._spent = {(flip.fault, flip.step) for flip in earlier}
+        operators = {(flip.fault, flip.step): flip.target for flip in earlier if flip.site == "operator"}
         lasting = []
         for index, step in sorted(self._spent):
             if self._faults[index].kind != "transient" and self._arises(index, step):
                 lasting.append(self._new_strike(index, step))
-                lasting[-1].has_struck = True
+                lasting[-1].has_struck, lasting[-1].target = True, operators.get((index, step), "")
         return lasting
 
     def _arises(self, index: int, step: int) -> bool:
         fault = self._faults[index]
-        if fault.site not in self._sites:
+        if fault.site not in self._sites or fault.is_bad_device:
             return False
         if fault.rate is None:
             return fault.step == step
         return random.Random(f"{self._seed}/{index}/{step}/arises").random() < fault.rate
 
-    def _new_strike(self, index: int, step: int) -> Strike:
-        return Strike(self._faults[index], index, step, f"{self._seed}/{index}/{step}", self._collectives)
+    def _new_strike(self, index: int, step: int, moment: str | None = None) -> Strike:
+        fault, key = self._faults[index], f"{self._seed}/{index}/{moment or step}"
+        # Every error of a bad device is on that one device.
+        draw = random.Random(f"{self._seed}/{index}/rank" if fault.is_bad_device else f"{key}/rank")
+        rank = draw.randrange(self._collectives.size) if fault.rank is None else fault.rank
+        return Strike(fault, index, step, key, rank, self._collectives)
 
     def _is_due(self, strike: Strike) -> bool:
         fault, now = strike.fault, (self._step, self._micro_batch, self._attempt)
@@ -272,13 +308,14 @@ class Injection:
             self._armed.remove(strike)  # once a pass, even with several optimizers
             self._strike_stored(strike)
 
-    def _flip(self, strike: Strike, tensor: Tensor, target: str) -> None:
+    def _flip(self, strike: Strike, tensor: Tensor, target: str) -> bool:
         if changes := strike.corrupt(tensor._values() if tensor.is_sparse else tensor):
             self.struck.add(strike.index)
             when: dict[str, Any] = {"step": self._step, "micro_batch": self._micro_batch, "attempt": self._attempt}
             flip = functools.partial(Flip, fault=strike.index, site=strike.fault.site, rank=strike.rank, target=target)
             dtype = str(tensor.dtype).removeprefix("torch.")
             self._on_flips([flip(dtype=dtype, **when, **change._asdict()) for change in changes])
+        return bool(changes)
 
 
 def _part_of(weight: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.faults.fault import Fault
+from lightning_llmft.faults.fault import SHAPES, Fault
 from lightning_llmft.pytorch.bits import bit_field, bit_mask, words
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.shards import local
@@ -29,16 +29,19 @@ class Change(NamedTuple):
 class Strike:
     """A fault that arose at ``step``. Its draws depend on ``key`` alone, so a resumed run repeats them."""
 
-    def __init__(self, fault: Fault, index: int, step: int, key: str, collectives: Collectives) -> None:
+    def __init__(self, fault: Fault, index: int, step: int, key: str, rank: int, collectives: Collectives) -> None:
         self.fault = fault
         self.index = index
         self.step = step
         self.target = ""
         self.has_struck = False
         self._key = key
-        self.rank = self.draw("rank").randrange(collectives.size) if fault.rank is None else fault.rank
+        self.rank = rank
         self.is_here = self.rank == collectives.rank
         self._held: Tensor | None = None
+        self._shape = fault.shape
+        if fault.site == "operator" and not (fault.shape or fault.sets_elements or fault.sets_values):
+            self._shape = self.draw("shape").choice(list(SHAPES))
 
     def draw(self, purpose: str) -> random.Random:
         return random.Random(f"{self._key}/{purpose}")
@@ -66,6 +69,10 @@ class Strike:
 
     def _corrupted(self, old: Tensor, dtype: torch.dtype) -> Tensor:
         corruption = self.fault.corruption
+        if self._shape and not self.fault.sets_values:
+            lowest = bit_field("exponent", dtype)[0]
+            masks = {"zeros": old, "run": 1 << lowest, "mantissa": 0b11 << lowest - 2}
+            return old ^ masks[self._shape]
         if callable(corruption):
             generator = torch.Generator().manual_seed(self.draw("values").getrandbits(63))
             new = corruption(old.view(dtype).clone(), generator)
@@ -102,6 +109,10 @@ class Strike:
         """Seen as a matrix of its last dimension's rows, the tensor is cut into equal regions."""
         if not tensor.numel():
             return []
+        if self._shape:
+            offsets, size = SHAPES[self._shape], tensor.numel()
+            start = int(self.draw("elements").random() * max(size - offsets.stop + 1, 0))
+            return [start + offset for offset in offsets if start + offset < size]
         columns, region = tensor.shape[-1], self.fault.region
         rows = tensor.numel() // columns
         height, width = {"element": (1, 1), "row": (1, columns), "tile": (_TILE, _TILE)}[region]

@@ -140,6 +140,8 @@ class SteppedLoop:
         if self.injection:
             self.injection.begin_pass()
         self._output = one.run(batch)
+        if self.injection:
+            self.injection.end_pass()
 
     def _judge(self) -> None:
         one, self._unjudged = self._unjudged, None
