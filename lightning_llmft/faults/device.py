@@ -23,8 +23,6 @@ _SPARED = (
     "torch.optim.",
     *(f"lightning_llmft.{part}." for part in ("abft", "engine", "faults", "measure", "pytorch", "recovery")),
 )
-# A checked layer computes the model's own products there.
-_CHECKED_PRODUCTS = "lightning_llmft.abft."
 
 # Operators by direction and family.
 Census = Counter[tuple[str, str]]
@@ -107,7 +105,7 @@ class BadDevice:
         output, in_backward = execute(), torch._C._current_graph_task_id() != -1
         if not (in_backward or self._in_forward):
             return output
-        if not (results := operator.results(output, args, kwargs)) or _is_spared(operator):
+        if not (results := operator.results(output, args, kwargs)) or _is_spared():
             return output
         # A check that runs an operator again calls the same function, and that is no new operator of the pass.
         is_new, self._latest = self._latest() is not execute, weakref.ref(execute)
@@ -160,12 +158,11 @@ def _same(clean: Tensor, result: Tensor) -> bool:
     return (now.dtype, now.device) == (clean.dtype, clean.device) and torch.equal(now, clean)
 
 
-def _is_spared(operator: operators.Operator) -> bool:
+def _is_spared() -> bool:
     """Whether our own measuring code called the operator, or an optimizer. Both run in the middle of a pass."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not operators._through_layers.__code__:
         frame = frame.f_back
     while frame and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "") if frame else ""
-    return caller.startswith(_SPARED) and not (operator.family == "product" and caller.startswith(_CHECKED_PRODUCTS))
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(_SPARED)

@@ -70,9 +70,10 @@ class Strike:
     def _corrupted(self, old: Tensor, dtype: torch.dtype) -> Tensor:
         corruption = self.fault.corruption
         if self._shape and not self.fault.sets_values:
+            if self._shape == "zeros":
+                return torch.zeros_like(old)
             lowest = bit_field("exponent", dtype)[0]
-            masks = {"zeros": old, "run": 1 << lowest, "mantissa": 0b11 << lowest - 2}
-            return old ^ masks[self._shape]
+            return old ^ (1 << lowest if self._shape == "run" else 0b11 << (lowest - 2))
         if callable(corruption):
             generator = torch.Generator().manual_seed(self.draw("values").getrandbits(63))
             new = corruption(old.view(dtype).clone(), generator)

@@ -122,7 +122,7 @@ def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str
             return execute()
     if "index_put" in operator.name and not operator.argument("accumulate", args, kwargs):
         return execute()
-    if operator.name == "_to_copy" and kwargs.get("device") not in (None, args[0].device):
+    if operator.name == "_to_copy" and kwargs.get("device") not in (None, getattr(args[0], "device", None)):
         return execute()  # it may still be under way when it returns
     for layer in _layers:
         execute = functools.partial(layer, operator, args, kwargs, execute)

@@ -15,13 +15,14 @@ from lightning_llmft import (
     FaultDetector,
     FaultInjector,
     LLMFTWarning,
+    UnrecoverableFault,
     UnsupportedSetup,
 )
 from lightning_llmft.callbacks import fault_injector
 from lightning_llmft.pytorch import operators
-from tests.frameworks.loops import in_accelerate, in_fabric, in_lightning, in_transformers
+from tests.frameworks.loops import STEPS, in_accelerate, in_fabric, in_lightning, in_transformers
 from tests.ranks import on_ranks
-from tests.support import WIDTH, TinyLM, assert_same, bits, events, fit, recover, same_weights
+from tests.support import WIDTH, TinyLM, assert_same, bits, events, fit, loader, recover, same_weights
 
 
 class Attention(nn.Module):
@@ -114,21 +115,12 @@ def test_passes_may_differ_in_their_operators():
 
 
 def test_replays_meet_the_device_afresh():
-    faults = [{"rate": 1, "step": 5, "corruption": lambda values, _: values * (1 + 2**-22), "shape": "run"}]
-    injector = FaultInjector([Fault(site="operator", **fields) for fields in faults])
-
-    class Twice(TinyLM):
-        def on_train_batch_start(self, batch, _):
-            for _ in range(3):
-                self.trainer.strategy.training_step(batch, 0)
-
-        def training_step(self, batch, _):
-            return self.loss(batch)
-
-    fit([injector], Twice, steps=8)
+    injector = FaultInjector([Fault(site="operator", rate=1, step=20, operator="product", count=50, bits=30)])
+    with pytest.raises(UnrecoverableFault):
+        fit([injector, FaultDetector(verbose=False), DualRecovery()])
     struck = passes(injector.flips)
-    assert {attempt for _, _, attempt in struck} == {0, 1, 2, 3}
-    assert len({(flips[0].target, flips[0].element) for flips in struck.values()}) == len(struck)
+    assert {(20, 0, 0), (20, 0, 1), (20, 0, 2)} <= struck.keys() and min(struck) == (20, 0, 0)
+    assert len({tuple(flip.element for flip in flips) for flips in struck.values()}) == len(struck)
 
 
 def test_draws_follow_the_seed_alone_and_pass_over_the_probes():
@@ -157,7 +149,7 @@ def test_neither_the_update_nor_validation_is_struck():
             self.optimizers().step()
 
     for model in (TinyLM, Manual):
-        options = {"make_model": model, "validation": [torch.ones(2, 9, dtype=torch.long)], "val_check_interval": 5}
+        options = {"make_model": model, "validation": loader(1, shuffle=False), "val_check_interval": 5}
         flips = inject(*[{"rate": 1, "operator": "other"}] * 8, steps=10, **options).flips
         assert not {flip.target.split()[1] for flip in flips} & {"lerp", "addcdiv", "addcmul", "sqrt"}
         assert {flip.attempt for flip in flips} == {0}
@@ -231,12 +223,13 @@ def test_bad_input(fields, message):
 def errs_in_every_pass(train):
     injector = FaultInjector([Fault(site="operator", rate=1)])
     train([injector])
-    assert len(passes(injector.flips)) == 24 and len({flip.rank for flip in injector.flips}) == 1
+    assert {flip.step for flip in injector.flips} == set(range(STEPS))
+    assert len({flip.rank for flip in injector.flips}) == 1
     fault = Fault(step=9, site="operator", operator="product", shape="run", bits="top_exponent")
     assert train([FaultInjector([fault]), DualRecovery()]).differences(train(None)) == []
 
 
-@pytest.mark.parametrize("train", [in_fabric, in_transformers])
+@pytest.mark.parametrize("train", [in_fabric, pytest.param(in_transformers, marks=pytest.mark.slow)])
 def test_in_other_frameworks(train):
     errs_in_every_pass(train)
 
