@@ -117,7 +117,7 @@ def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str
         not all(_is_plain(one) for one in args if isinstance(one, Tensor))
         or ("index_put" in operator.name and not operator.argument("accumulate", args, kwargs))
         # A transfer may still be under way when it returns.
-        or (operator.name == "_to_copy" and kwargs.get("device") not in (None, args[0].device))
+        or (operator.name == "_to_copy" and kwargs.get("device") not in (None, getattr(args[0], "device", None)))
     )
     return _beneath(0 if is_passed_by else len(_layers), operator, args, kwargs)
 
