@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lightning_llmft.measure.round_off import LARGEST_NOISE, Spread, have_same_bits
 from lightning_llmft.pytorch.modules import compiled_modules
@@ -161,6 +162,7 @@ class OperatorChecks:
         for place, spread in enumerate(spreads()):
             is_settled = spread.noise <= LARGEST_NOISE
             if spread.is_empty or (operator.accumulates and not is_settled):
+                self.has_varied |= not spread.is_empty
                 continue
             # Under loss scaling, a partial sum in fp16 overflows in one order and not in another.
             may_overflow = operator.accumulates and kept[place].dtype == torch.float16
@@ -238,11 +240,18 @@ def _rewinder(call: _Call) -> Callable[[], None] | None:
 
 
 def _scale_of_terms(call: _Call) -> float:
-    """A scatter may sum all its terms into a few elements, where they cancel."""
+    """A scatter's round-off grows with the terms that meet in one element, even if they cancel there."""
     if not call.operator.accumulates or call.operator.family != "other":
         return 0.0
-    terms = (one for one in call.args if isinstance(one, Tensor) and one.is_floating_point() and one.numel())
-    return max((float(one.abs().nan_to_num(0.0, 0.0).mean(dtype=torch.float32)) for one in terms), default=0.0)
+    tensors = [one for one in tree_leaves(call.args) if isinstance(one, Tensor) and one.numel()]
+    terms = [
+        float(one.abs().nan_to_num(0.0, 0.0).mean(dtype=torch.float32)) for one in tensors if one.is_floating_point()
+    ]
+    meeting = [int(one.unique(return_counts=True)[1].max()) for one in tensors if not one.is_floating_point()]
+    if call.operator.name == "scatter_add" and meeting:  # its index is repeated along the other dimensions
+        index = torch.atleast_1d(call.argument("index"))
+        meeting = [math.ceil(meeting[0] * index.shape[call.argument("dim")] / index.numel())]
+    return max(terms, default=0.0) * min(meeting, default=1)
 
 
 def _written(call: _Call, result: Tensor) -> Tensor | None:

@@ -1,0 +1,210 @@
+"""A device that errs mildly and repeatedly is named, and one that is merely noisy never is."""
+
+import json
+import math
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from lightning_llmft import (
+    ConfigurationError,
+    DualRecovery,
+    Fault,
+    FaultDetector,
+    FaultInjector,
+    UnrecoverableFault,
+)
+from lightning_llmft.cli.main import main
+from lightning_llmft.pytorch.operators import intercept
+from tests.support import WIDTH, TinyLM, assert_same, events, fit, gradient_fault, recover, same_weights
+
+
+def mild(**when):
+    return Fault(site="operator", operator="product", shape="run", corruption=lambda values, _: values * 1.25, **when)
+
+
+def strikes():
+    return [json.loads(line) for line in Path("llmft-strikes.jsonl").read_text().splitlines()]
+
+
+def grades(run):
+    return [item.evidence for item in run.callback(DualRecovery).incidents if item.verdict != "reproducible"]
+
+
+@pytest.mark.parametrize("budget", [0, 0.01, 4, math.inf])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_healthy_run_keeps_its_bits_at_every_budget(budget, precision):
+    options = {"steps": 6, "precision": precision, "accumulate_grad_batches": 2}
+    run = fit([FaultDetector(budget=budget), DualRecovery()], **options)
+    assert_same(run, fit(**options))
+    assert run.alarms == []
+
+
+def test_the_detector_alone_names_the_device_and_changes_nothing():
+    run = fit([FaultInjector([mild(step=3)]), FaultDetector(budget=math.inf)], steps=5)
+    assert_same(run, fit([FaultInjector([mild(step=3)])], steps=5))
+    assert not same_weights(run, fit(steps=5))
+    (alarm,) = run.alarms
+    assert (alarm.step, alarm.kind, alarm.severe) == (3, "operator", True)
+    assert all(words in alarm.reason for words in ("device cpu", "mm", "4 elements"))
+
+
+def test_a_device_that_is_wrong_in_every_pass_from_the_start(capsys):
+    run = recover([Fault(site="operator", rate=1)], steps=6)
+    assert run.faults[0] == (0, "transient", "replay")
+    assert "proof" in grades(run)
+    assert any(strike["exclude"] for strike in strikes())
+    assert "on the exclude list" in capsys.readouterr().err
+    assert main(["strikes", "."]) == 0
+    assert "drills)" in capsys.readouterr().out
+
+
+def test_a_fault_that_repeats_exactly_stops_the_run():
+    stuck = Fault(site="operator", step=0, operator="product", shape="zeros", kind="permanent")
+    with pytest.raises(UnrecoverableFault, match=r"step 0: .*mm.*persistent: host"):
+        fit([FaultInjector([stuck]), DualRecovery()], steps=3)
+    assert [(strike["evidence"], strike["exclude"]) for strike in strikes()] == [("proof", True)]
+
+
+def test_only_repeated_proof_excludes_a_device():
+    recover([gradient_fault(step) for step in (2, 3, 4)] + [mild(step=step) for step in (5, 6, 7)], steps=9)
+    assert [(strike["evidence"], strike["exclude"]) for strike in strikes()] == [
+        *[("suspicion", False)] * 3,
+        *[("proof", False)] * 2,
+        ("proof", True),
+    ]
+
+
+def test_a_look_back_repairs_what_went_unseen_and_probation_what_follows():
+    faults = [mild(step=3), gradient_fault(6), mild(step=9)]
+    run = recover(faults, steps=11, logs=False)
+    assert run.faults == [(6, "transient", "replay"), (3, "corrupt_state", "rollback"), (9, "transient", "replay")]
+    without = fit([FaultInjector(faults), DualRecovery(probation=0)], steps=11)
+    assert without.faults == [(6, "transient", "replay")]
+    assert not same_weights(without, run)
+
+
+def test_a_fault_in_the_first_step_of_the_older_snapshot_waits_for_a_second_strike():
+    faults = [mild(step=4), gradient_fault(9), gradient_fault(10)]
+    run = recover(faults, DualRecovery(snapshot_every=4), steps=12, logs=False)
+    assert run.faults[-1] == (4, "corrupt_state", "rollback")
+
+
+def test_a_look_back_keeps_the_present_where_the_steps_read_a_global():
+    weight = [1.0]
+
+    class Weighted(TinyLM):
+        def loss(self, batch):
+            return super().loss(batch) * weight[0]
+
+    class Schedule(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            weight[0] = 1 + trainer.global_step / 100
+
+    run = recover([gradient_fault(5)], others=lambda: [Schedule()], make_model=Weighted, steps=7)
+    assert run.faults == [(5, "transient", "replay")]
+
+
+def test_probation_ends():
+    run = fit([FaultInjector([gradient_fault(2), mild(step=7)]), DualRecovery(probation=3)], steps=9)
+    assert run.faults == [(2, "transient", "replay")]
+    assert [event["step"] for event in events() if event["event"] == "probation_over"] == [6]
+
+
+def test_the_start_line_states_a_bound(capsys):
+    bounds = []
+    for budget in (0, 0.01, 0.1, math.inf):
+        fit([FaultDetector(budget=budget, event_log=f"{budget}.jsonl")], steps=1)
+        bounds.append(bound := events(f"{budget}.jsonl")[0]["bound"])
+        assert (f"within {bound:,} steps (95%" if budget else "`budget` is 0") in capsys.readouterr().err
+    assert bounds[0] is None
+    assert bounds[1] > 9 * bounds[2] > 9 * bounds[3] > 9 * math.log(20) / 0.01
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: FaultDetector(budget=-1), lambda: FaultDetector(budget=math.nan), lambda: DualRecovery(probation=0.5)],
+)
+def test_bad_arguments(make):
+    with pytest.raises(ConfigurationError, match=r"`(budget|probation)` must be"):
+        make()
+
+
+def test_a_huge_activation_on_a_token_that_reaches_no_gradient():
+    class Padded(TinyLM):
+        def loss(self, batch):
+            logits = self(batch[:, :-1])[:, 1:]
+            return nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 2:].flatten())
+
+    fault = Fault(step=20, site="activation", module="head", element=0, corruption=lambda values, _: values * 0 + 1e20)
+    run = fit([FaultInjector([fault]), DualRecovery()], Padded, steps=22)
+    assert run.faults == [(20, "transient", "replay")]
+    assert_same(run, fit([], Padded, steps=22))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, 16), nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(16))
+
+    def forward(self, hidden):
+        total = tokens = hidden.flatten(0, 1)
+        weights, chosen = self.router(tokens).softmax(-1).topk(2)
+        for number, expert in enumerate(self.experts):
+            token, slot = (chosen == number).nonzero(as_tuple=True)
+            total = total.index_add(0, token, (expert(tokens[token]) * weights[token, slot, None]).to(total.dtype))
+        return total.view_as(hidden)
+
+
+class Sparse(TinyLM):
+    def __init__(self):
+        super().__init__()
+        self.blocks.append(Experts())
+
+
+@contextmanager
+def noise(name, chance):
+    """Changes last bits in a share of one operator's executions. No rewind reaches its generator."""
+    source = torch.Generator().manual_seed(1)
+
+    def layer(operator, args, kwargs, execute):
+        output = execute()
+        if operator.name == name and torch.rand((), generator=source) < chance:
+            for result in operator.results(output, args, kwargs):
+                words = result.view(torch.int32 if result.dtype == torch.float32 else torch.int16)
+                words ^= (torch.rand(result.shape, generator=source) < 0.3).to(words.dtype)
+        return output
+
+    stop = intercept(layer, as_hardware=True)
+    try:
+        yield
+    finally:
+        stop()
+
+
+@pytest.mark.parametrize("chance", [1, 0.03], ids=["always", "rarely"])
+@pytest.mark.parametrize(
+    ("model", "name", "precision"),
+    [
+        (TinyLM, "mm", "32-true"),
+        (TinyLM, "gelu_backward", "bf16-mixed"),
+        pytest.param(Sparse, "gelu", "bf16-mixed", marks=pytest.mark.slow),
+    ],
+)
+def test_noise_blames_no_device(model, name, precision, chance):
+    with noise(name, chance):
+        run = fit([DualRecovery(audit_every=1, snapshot_every=10)], model, steps=40, precision=precision)
+    assert run.faults == []
+    assert {"noise", "outvoted"} & {event["event"] for event in events()}
+    assert not Path("llmft-strikes.jsonl").exists()
+
+
+def test_under_noise_a_mild_fault_is_still_proven():
+    with noise("gelu_backward", 1):
+        callbacks = [FaultInjector([mild(step=step) for step in (2, 4)]), FaultDetector(budget=math.inf)]
+        run = fit([*callbacks, DualRecovery()], steps=6, precision="bf16-mixed")
+    assert (run.faults, grades(run)) == ([(2, "transient", "replay"), (4, "transient", "replay")], ["proof"] * 2)
