@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from lightning_llmft.detection.history import MAD_TO_SIGMA
+from lightning_llmft.detection.objective import Objective
 from lightning_llmft.records import Alarm
 
 _WINDOW = 32
@@ -21,6 +22,7 @@ class RiseWatch:
         self._points: deque[tuple[int, float]] = deque(maxlen=_WINDOW + _POINTS)
         self._best: tuple[float, float] | None = None  # the lowest level seen, and its spread
         self._quiet_for = 0
+        self.objective = Objective()
 
     def observe(self, step: int, loss: float) -> Alarm | None:
         if not math.isfinite(loss):
@@ -58,12 +60,13 @@ class RiseWatch:
         self._quiet_for = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"points": list(self._points), "best": self._best, "quiet_for": self._quiet_for}
+        state = {"points": list(self._points), "best": self._best, "quiet_for": self._quiet_for}
+        return state | ({"is_centred": True} if self.objective.is_centred else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._points = deque(map(tuple, state["points"]), maxlen=self._points.maxlen)
         self._best = state["best"] and tuple(state["best"])
-        self._quiet_for = state["quiet_for"]
+        self._quiet_for, self.objective.is_centred = state["quiet_for"], state.get("is_centred", False)
 
 
 def _level(losses: list[float]) -> tuple[float, float]:

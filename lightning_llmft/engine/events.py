@@ -52,6 +52,11 @@ class Outvoted(Event):
 
 
 @dataclass(frozen=True)
+class CentredLoss(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class SelfTest(Event):
     tolerance: float
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from lightning_llmft.detection.features import FeatureHistory, Features
 from lightning_llmft.detection.jumps import find_jump
@@ -10,15 +12,19 @@ from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
+from lightning_llmft.engine.events import CentredLoss
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
 from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.probes import Probes
-from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.measure.stats import Series, StepStats
 from lightning_llmft.pytorch.products import described
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import counted, listed
+
+# From a group without advantages to one with them, a gradient may grow from round-off to its full size.
+_BEYOND_REWARDS = 1e10
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Monitor:
         self._find_jump: Callable[[], Alarm | None] | None = None
         self._jump: Alarm | None = None
         self._rise: Alarm | None = None
-        self._reported_step = -1
+        self._reported_step, self._ignores_loss = -1, False
 
     def observe(self, *, complete: bool = True) -> Attempt:
         changed = self._verifier.start_check(complete=complete)
@@ -79,7 +85,10 @@ class Monitor:
         return self._reduced.suspect(step, stats.sizes)
 
     def assess(self, step: int, stats: StepStats) -> tuple[Features, Alarm | None]:
-        features = self._history.extract(stats.sizes | self._verifier.accepted.sizes.result(), stats.slopes)
+        sizes = stats.sizes | self._verifier.accepted.sizes.result()
+        if self._loss_is_centred(step, stats):
+            sizes["loss"] = Series((), np.zeros(0))
+        features = self._history.extract(sizes, stats.slopes)
         alarm: Alarm | None
         if stats.mismatches and stats.is_finite:
             layer, product, _, excess = max(stats.mismatches, key=lambda mismatch: mismatch.excess)
@@ -87,12 +96,25 @@ class Monitor:
         elif stats.is_finite or stats.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
+            if alarm and self._ignores_loss and alarm.score < _BEYOND_REWARDS:
+                alarm = replace(alarm, severe=False)
         else:
             alarm = non_finite_alarm(step, stats)
         if step != self._reported_step:
             self._reported_step = step
             self._sink.features(step, features, alarm)
         return features, alarm
+
+    def _loss_is_centred(self, step: int, stats: StepStats) -> bool:
+        if stats.losses and stats.is_finite:
+            was, norm = self._ignores_loss, float(stats.sizes["total_norm"].values[0])
+            self._ignores_loss = self._watch.objective.observe(step, sum(stats.losses) / len(stats.losses), norm)
+            if self._ignores_loss and not was:
+                message = (
+                    f"step {step}: the loss lies around 0, as in policy optimization, so its size raises no alarm."
+                )
+                self._sink.event(CentredLoss(message=message))
+        return self._ignores_loss
 
     def accept(self, step: int, features: Features, stats: StepStats) -> None:
         if stats.is_finite:
@@ -106,7 +128,7 @@ class Monitor:
 
     def watch_loss(self, step: int, stats: StepStats) -> None:
         loss = stats.job.loss if stats.job else stats.loss
-        self._rise = None if loss is None else self._watch.observe(step, loss)
+        self._rise = None if loss is None or self._ignores_loss else self._watch.observe(step, loss)
 
     @property
     def has_rise(self) -> bool:

@@ -56,3 +56,21 @@ def test_a_step_up_is_one_alarm():
 
 def test_a_slow_climb_fires():
     assert 150 < alarms(enumerate(flat() + np.maximum(0, np.arange(400) - 100) * 0.005))[0] < 300
+
+
+@pytest.mark.parametrize(
+    ("losses", "is_centred"),
+    [
+        ([3e-9, 0.002, 0.004], True),
+        ([0.1, -0.1, 0.05, -0.02], True),
+        ([2.0] * 9 + [-2.0] + [2.0] * 9, False),
+        ([2 - step / 7.5 for step in range(30)], False),
+    ],
+    ids=["advantages cancel", "both signs", "one flipped sign", "a likelihood passes 0"],
+)
+def test_only_a_loss_around_zero_stays_unjudged(losses, is_centred):
+    watch, resumed = RiseWatch(), RiseWatch()
+    for step, loss in enumerate(losses):
+        watch.objective.observe(step, loss, 1.0)
+    resumed.load_state_dict(watch.state_dict())
+    assert watch.objective.observe(200, losses[-1], 1.0) == resumed.objective.is_centred == is_centred

@@ -150,7 +150,7 @@ def test_a_scatter_whose_terms_arrive_in_any_order_and_cancel(terms, rows, width
     def atomics(operator, args, kwargs, execute):
         if operator.name != "index_add":
             return execute()
-        total, _, index, values = args
+        total, _, _, values = args
         is_shuffled = not rarely or torch.rand((), generator=source) < 0.2
         for term in torch.randperm(terms, generator=source).tolist() if is_shuffled else range(terms):
             total[term % rows] += values[term]
