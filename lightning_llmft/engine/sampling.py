@@ -28,6 +28,8 @@ class Sampling:
     Attributes:
         cost: This rank's estimate of what a check adds, in steps.
         agreed_cost: The mean over the ranks, as of their last meeting.
+        is_checked: Whether the open step is.
+        replays: Whether a checked step is also replayed, for the kernels that no check sees.
         probation_until: The first step after the probation.
     """
 
@@ -35,7 +37,7 @@ class Sampling:
         self._loop, self._sink, self._checks, self._budget = loop, sink, checks, budget
         self.cost = self.agreed_cost = _ASSUMED_COST
         self.probation_until = 0
-        self._is_open = self._is_checked = False
+        self._is_open = self.is_checked = self.replays = False
         self._began: float | None = None
         self._last_check: int | None = None
         self._patience = 1.0
@@ -43,7 +45,7 @@ class Sampling:
         self._steps: deque[float] = deque(maxlen=_STEPS_TO_COMPARE)
         self._unpriced: float | None = None
         self._costs: deque[float] = deque(maxlen=3)
-        self._told_interval, self._told_unchecked = 0, 0
+        self._told_interval = self._told_too_large = self._told_unseen = 0
 
     @property
     def is_on_probation(self) -> bool:
@@ -67,7 +69,9 @@ class Sampling:
         if not self._budget:
             return "No operators are sampled, because `budget` is 0."
         if not self._checks.is_possible:
-            return "Operators are not checked, because the model is compiled."
+            return (
+                "The model is compiled, so its operators are not checked. DualRecovery replays sampled steps instead."
+            )
         return (
             f"Every operator runs twice in one step of {self.interval:,}, so a device that errs in {_FIRING_RATE:.0%} "
             f"of steps is found within {self.bound:,} steps ({1 - _DOUBT:.0%} confidence)."
@@ -77,12 +81,12 @@ class Sampling:
         if self._is_open:
             return
         now, step = time.perf_counter(), self._loop.step
-        if self._began is not None and not self._is_checked:
+        if self._began is not None and not self.is_checked:
             self._steps.append(now - self._began)
         self._is_open, self._began = True, now
         if step == self.probation_until > 0:
             self._sink.event(ProbationOver(message=f"step {step}: the probation is over."))
-        self._checks.is_on = self._is_checked = step < self.probation_until or self._is_due(step)
+        self._checks.is_on = self.is_checked = step < self.probation_until or self._is_due(step)
 
     def _is_due(self, step: int) -> bool:
         if not self._budget:
@@ -99,7 +103,7 @@ class Sampling:
         if not self._is_open or self._began is None:
             return
         self._is_open, seconds = False, time.perf_counter() - self._began
-        if not self._is_checked:
+        if not self.is_checked:
             self._passes.append(seconds)
         elif not self.is_on_probation:
             self._unpriced = seconds
@@ -107,11 +111,22 @@ class Sampling:
             cost, self._unpriced = (self._unpriced - median(self._passes)) / median(self._steps), None
             # The first step also warms up every kernel.
             self._costs.append(max(cost if self._costs else min(cost, _ASSUMED_COST), _LEAST_COST))
-            self.cost = median(self._costs)
-        if len(names := self._checks.too_large) > self._told_unchecked:
-            self._told_unchecked = len(names)
-            message = f"step {self._loop.step}: there was no memory to check some calls of {listed(sorted(names))}."
-            self._sink.event(Unchecked(sorted(names), message=message))
+            self.cost = median(self._costs) + self.replays
+        if self.is_checked:
+            self._tell_gaps()
+
+    def _tell_gaps(self) -> None:
+        too_large, unseen, step = sorted(self._checks.too_large), sorted(self._checks.unseen), self._loop.step
+        if len(too_large) > self._told_too_large:
+            message = f"step {step}: there was no memory to check some calls of {listed(too_large)}."
+            self._sink.event(Unchecked(too_large, message=message))
+        if len(unseen) > self._told_unseen:
+            message = (
+                f"step {step}: the operator checks may not see the kernels of {listed(unseen)}. DualRecovery replays "
+                "sampled steps for those."
+            )
+            self._sink.event(Unchecked(unseen, message=message))
+        self._told_too_large, self._told_unseen = len(too_large), len(unseen)
 
     def agree(self, cost: float) -> None:
         if cost == self.agreed_cost or not self._budget:

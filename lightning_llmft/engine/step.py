@@ -59,9 +59,9 @@ class Engine:
                 self.policy.review()
             if self.policy.wants_verified_state() and not self._verifier.is_complete:
                 self._verify()
+            self._monitor.sampling.begin_micro_batch()
             self.policy.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
         self.in_micro_batch, self._step = True, self._loop.step
-        self._monitor.sampling.begin_micro_batch()
         self._probes.attach()
 
     def _resume(self) -> None:

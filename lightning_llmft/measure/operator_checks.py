@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_llmft.measure.round_off import LARGEST_NOISE, Spread, have_same_bits
 from lightning_llmft.pytorch.modules import compiled_modules
-from lightning_llmft.pytorch.operators import Operator, intercept
+from lightning_llmft.pytorch.operators import Operator, intercept, watch_custom_functions
 from lightning_llmft.text import counted
 
 # After a difference. A device that errs in two of these still leaves a majority.
@@ -65,6 +65,7 @@ class OperatorChecks:
         noise: Of each operator that does not repeat bit for bit, as a share of its result's scale.
         has_varied: Whether any has ever differed by round-off.
         coarsest: The largest machine epsilon among the results so far; 0 before any.
+        unseen: Autograd functions whose kernels may bypass the checks.
         too_large: Operators whose second result found no memory.
     """
 
@@ -74,10 +75,11 @@ class OperatorChecks:
         self.wrong: list[WrongResult] = []
         self.noise: dict[str, float] = {}
         self.coarsest = 0.0
+        self.unseen: set[str] = set()
         self.too_large: set[str] = set()
         self._seen: set[tuple[str, torch.dtype]] = set()
         self._passes, self._shifts_rows = 0, False
-        self._stop: Callable[[], None] | None = None
+        self._stops: list[Callable[[], None]] = []
 
     @property
     def is_possible(self) -> bool:
@@ -93,12 +95,12 @@ class OperatorChecks:
     def attach(self) -> None:
         if self.is_on and self.is_possible:
             self._shifts_rows, self._passes = self._passes % _SHIFT_EVERY == 0, self._passes + 1
-            self._stop = intercept(self._run)
+            self._stops = [intercept(self._run), watch_custom_functions(self.unseen)]
 
     def detach(self) -> None:
-        if self._stop:
-            self._stop()
-            self._stop = None
+        if self._stops:
+            while self._stops:
+                self._stops.pop()()
             self.coarsest = max((torch.finfo(dtype).eps for _, dtype in self._seen), default=0.0)
 
     def clear(self) -> None:

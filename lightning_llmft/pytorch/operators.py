@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Family = Literal["product", "attention", "other"]
@@ -222,3 +223,30 @@ def intercept(layer: Layer, *, as_hardware: bool = False) -> Callable[[], None]:
             _routes.pop().leave()
 
     return stop
+
+
+def watch_custom_functions(names: set[str]) -> Callable[[], None]:
+    """Adds the name of each autograd function of a backward pass that may launch kernels past the dispatcher.
+
+    Nothing says whether such a function may run twice: it may communicate, or count. Returns what ends the watch.
+    """
+    originals = {
+        name: vars(BackwardCFunction)[name] for name in ("apply", "apply_boxed") if name in vars(BackwardCFunction)
+    }
+
+    def watching(original: Callable[..., Any]) -> Callable[..., Any]:
+        def apply(node: Any, *args: Any) -> Any:
+            kind = node._forward_cls
+            is_foreign = not kind.__module__.startswith(("torch.", "lightning_llmft.", "deepspeed.runtime."))
+            if is_foreign or kind.__name__ == "CompiledFunction":
+                names.add(kind.__name__)
+            return original(node, *args)
+
+        return apply
+
+    def install(methods: Mapping[str, Callable[..., Any]]) -> None:
+        for name, method in methods.items():
+            setattr(BackwardCFunction, name, method)
+
+    install({name: watching(original) for name, original in originals.items()})
+    return functools.partial(install, originals)

@@ -164,11 +164,12 @@ class RecoveryPolicy(AlarmPolicy):
     def _is_audit_due(self) -> bool:
         every = self._options.audit_every
         due = not self._tolerance.is_measured or (every is not None and self._loop.step % every == 0)
+        sampling = self._sampling
         # Under noise, a replay shows next to nothing that the operator checks do not.
-        is_redundant = (
-            self._sampling.is_on_probation and self._tolerance.is_present and self._probes.operators.is_possible
+        due |= (sampling.is_checked and sampling.replays) or (
+            sampling.is_on_probation and not self._tolerance.is_present
         )
-        return (due or (self._sampling.is_on_probation and not is_redundant)) and not self._tolerance.is_settling
+        return due and not self._tolerance.is_settling
 
     def close(self) -> None:
         self._probes.operators.repairs, self._sampling.probation_until = False, 0
@@ -181,6 +182,9 @@ class RecoveryPolicy(AlarmPolicy):
         self._incidents.start_clock()
         self.snapshots.finish_copies()
         self._attributes.learn()
+        if self._sampling.is_checked and not self._sampling.replays:
+            checks = self._probes.operators
+            self._sampling.replays = self._collectives.any(checks.unseen or not checks.is_possible)
         inquiry = _Inquiry(self._loop.step, attempt, Findings(), self._is_audit_due(), not self._tolerance.is_measured)
         while (action := self._inquire(inquiry)) is None or (action is Action.CONTINUE and self._look_back(inquiry)):
             pass

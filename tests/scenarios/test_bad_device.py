@@ -1,5 +1,6 @@
 """A device that errs mildly and repeatedly is named, and one that is merely noisy never is."""
 
+import itertools
 import json
 import math
 from contextlib import contextmanager
@@ -113,6 +114,30 @@ def test_probation_ends():
     run = fit([FaultInjector([gradient_fault(2), mild(step=7)]), DualRecovery(probation=3)], steps=9)
     assert run.faults == [(2, "transient", "replay")]
     assert [event["step"] for event in events() if event["event"] == "probation_over"] == [6]
+
+
+def test_a_kernel_that_bypasses_the_dispatcher_is_named_and_replayed(capsys):
+    def model(wrong_call):
+        calls = itertools.count()  # the hardware's own clock
+
+        class Kernel(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, hidden):
+                result = hidden.detach().numpy() * 2
+                result[0, 0, :4] *= 1.25 if next(calls) == wrong_call else 1
+                return torch.from_numpy(result)
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * 2
+
+        return type("Model", (TinyLM,), {"forward": lambda self, tokens: Kernel.apply(TinyLM.forward(self, tokens))})
+
+    clean, run = fit([], model(None), steps=8), fit([FaultDetector(budget=math.inf), DualRecovery()], model(7), steps=8)
+    assert not same_weights(fit([], model(7), steps=8), clean)
+    assert_same(run, clean)
+    assert grades(run) == ["suspicion"]
+    assert "may not see the kernels of Kernel" in capsys.readouterr().err
 
 
 def test_the_start_line_states_a_bound(capsys):
