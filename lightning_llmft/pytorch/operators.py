@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -143,6 +144,7 @@ class _Key:
         self._library.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         self._libraries: dict[str, torch.library.Library] = {}
         self._known: set[str] = set()
+        self._modules = 0
 
     def _register_new_operators(self) -> None:
         names = set(torch._C._dispatch_get_all_op_names()) - self._known
@@ -165,7 +167,9 @@ class _Key:
             return _through_layers(operator, args, kwargs)
 
     def enter(self) -> None:
-        self._register_new_operators()
+        if self._modules != len(sys.modules):  # an import may have brought some
+            self._register_new_operators()
+            self._modules = len(sys.modules)
         torch._C._dispatch_tls_set_dispatch_key_included(self._key, True)
 
     def leave(self) -> None:

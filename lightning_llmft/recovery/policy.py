@@ -86,6 +86,7 @@ class RecoveryPolicy(AlarmPolicy):
         self._collectives = self._loop.collectives
         self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
         self._edits_recur = False
+        self._unanswered: list[Findings] = []
         self._sampling, self._probes.operators.repairs = self._monitor.sampling, True
         # Of the current probation: whether it has had a second fault or a wrong operator, and its look-back.
         self._errs_often = self._has_looked_back = self._owes_look_back = False
@@ -341,13 +342,13 @@ class RecoveryPolicy(AlarmPolicy):
         schedule = self._schedule
         findings = self._consensus.confer(attempt, snapshot=schedule.is_unconfirmed, cut_off=schedule.cuts_off)
         schedule.settle(findings)
-        self._answer_wrong_results(findings)
+        self._unanswered += [findings] * bool(findings.wrong_results)
+        while self._unanswered and not findings.concern_state:  # or a stop might save a state that is wrong
+            self._answer_wrong_results(self._unanswered.pop(0))
         return findings
 
     def _answer_wrong_results(self, findings: Findings) -> None:
         """The pass has gone on with the majority's result, where there was one."""
-        if findings.wrong_results and (findings.changed or findings.diverged):
-            self._health.damage()
         for rank, alarm in self._operator_alarms(findings).items():
             self._sink.alarm(alarm, show=False)
             stays_wrong = not all(result.is_settled for result in findings.wrong_results[rank])
