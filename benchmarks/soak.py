@@ -2,11 +2,15 @@
 
 A long run of a small model with a random fault in about every tenth step, beside its clean twin: once with every step
 audited, and once with the defaults. With --ranks 2 it runs under DDP, and faults strike the reduce too.
+
+With --bad-device, a tiny Llama with the defaults meets faults at all sites, operators included, and each step is judged
+on its own (bad_device/ledger.py). It exits with 1 if fewer than 95% of the faults that changed anything were repaired.
 """
 
 import argparse
 import logging
 import random
+import sys
 import tempfile
 import warnings
 from collections import Counter
@@ -16,6 +20,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.bad_device.ledger import count_repairs
+from benchmarks.bad_device.training import FAMILIES, Recipe, protection, quieten
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, UnrecoverableFault
 
 SITES = ("activation", "activation_grad", "weight_grad", "matmul", "loss", "weight", "optimizer_state", "update")
@@ -65,7 +71,7 @@ def fit(callbacks: list[Callback], layers: int, tokens: int, steps: int, **optio
 
 
 def random_faults(count: int, steps: int, sites: list[str], seed: int = 0) -> list[Fault]:
-    """Any bit, in 1, 10 or 100 elements. The first step has no optimizer state to strike."""
+    """Any bit, in 1, 10 or 100 elements, or an operator's own errors. Step 0 has no optimizer state to strike."""
     draw = random.Random(seed)
     faults = []
     for step in sorted(draw.sample(range(1, steps), count)):
@@ -75,7 +81,8 @@ def random_faults(count: int, steps: int, sites: list[str], seed: int = 0) -> li
             "communication": {"stage": draw.choice(("before_reduce", "after_reduce"))},
         }.get(site, {})
         elements = 1 if site == "loss" else draw.choice((1, 1, 10, 100))
-        faults.append(Fault(step=step, site=site, bits="any", count=elements, **more))
+        error = {} if site == "operator" else {"bits": "any", "count": elements}
+        faults.append(Fault(step=step, site=site, **error, **more))
     return faults
 
 
@@ -89,12 +96,32 @@ def held_out_loss(model: SmallLM) -> float:
     return float(model.eval().training_step(sequences(512, seed=1)))
 
 
-def main(argv: list[str] | None = None) -> None:
+def bad_device(family: str, count: int, steps: int) -> int:
+    quieten()
+    faults = random_faults(count, steps, [*SITES, "operator"])
+    repairs = count_repairs(Recipe(family=family), faults, protection(), steps)
+    print(f"{count} faults, {len(repairs.harmful)} changed a gradient or the state, {repairs.repaired} repaired")
+    if repairs.stop:
+        print(f"stopped. {repairs.stop}")
+    for site in sorted({fault.site for fault in faults}):
+        struck = {fault.step for fault in faults if fault.site == site}
+        harmful = struck & repairs.harmful
+        print(f"  {site}: {len(harmful - repairs.left)} of {len(harmful)} repaired, of {len(struck)} injected")
+    return int(repairs.repaired < 0.95 * len(repairs.harmful))
+
+
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--bad-device", action="store_true")
+    parser.add_argument("--family", choices=FAMILIES, default="llama", help="for --bad-device")
     options = parser.parse_args(argv)
+    if options.bad_device:
+        if options.ranks > 1:
+            parser.error("--bad-device runs on one rank")
+        return bad_device(options.family, options.faults, options.steps)
     torch.set_num_threads(1)
     sites = [*SITES, *["communication"] * (options.ranks > 1)]
     clean = fit([], LAYERS, TOKENS, options.steps, devices=options.ranks)
@@ -120,7 +147,8 @@ def main(argv: list[str] | None = None) -> None:
                 f"  {site}: {sum(step in repaired for step in steps)} of {len(steps)} repaired at their step",
                 flush=True,
             )
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

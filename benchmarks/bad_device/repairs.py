@@ -1,0 +1,70 @@
+"""Rows that count faults: how many were repaired, or blamed on the device."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.bad_device.ledger import count_repairs, harmful_steps
+from benchmarks.bad_device.results import Line, Results, Sizes, share_line
+from benchmarks.bad_device.training import Recipe, Training, protection
+from lightning_llmft import Fault, FaultInjector
+
+# The first steps are checked more closely than later ones, which would flatter the result.
+FIRST_FAULT = 12
+
+
+def every_third_step(count: int, **fields: Any) -> tuple[list[Fault], int]:
+    """The faults, and the steps of their run."""
+    steps = FIRST_FAULT + 3 * count
+    return [Fault(step=step, site="operator", **fields) for step in range(FIRST_FAULT, steps, 3)], steps
+
+
+def _repaired(recipe: Recipe, count: int, fields: dict[str, Any], options: dict[str, Any]) -> tuple[Any, ...]:
+    faults, steps = every_third_step(count, **fields)
+    repairs = count_repairs(recipe, faults, protection(**options), steps)
+    return repairs.repaired, len(repairs.harmful), repairs.stop
+
+
+def defaults(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
+    """Defaults, a fault in every third step."""
+    repaired, total, stop = results.of(_repaired, recipe, sizes.scaled(99), {}, {})
+    yield share_line("Defaults, a fault in every third step", repaired, total, "repaired", 0.95, stop)
+
+
+def recompute(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
+    """Forward faults under activation checkpointing, with probation off."""
+    settings = sizes.scaled(60), {"direction": "forward"}, {"probation": 0}
+    repaired, total, stop = results.of(_repaired, replace(recipe, checkpointing=True), *settings)
+    yield share_line("Checkpointing, forward faults, no probation", repaired, total, "repaired", 0.9, stop)
+
+
+def blamed(recipe: Recipe, count: int, options: dict[str, Any]) -> tuple[Any, ...]:
+    """Harmful faults that were blamed, all harmful ones, steps blamed without a fault, and the stop."""
+    faults, steps = every_third_step(count)
+    harmful = harmful_steps(recipe, faults, steps)
+    with Training(recipe, [FaultInjector(faults), *protection(**options)]) as training:
+        found = {incident.step for incident in training.run(steps).blames}
+    return len(found & harmful), len(harmful), len(found - {fault.step for fault in faults}), training.stop
+
+
+def noisy(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
+    """The strongest setting, in bf16 under noise."""
+    recipe = replace(recipe, precision="bf16-mixed", noise="all passes")
+    found, total, wrongly, stop = results.of(blamed, recipe, sizes.scaled(50), {"budget": math.inf, "audit_every": 1})
+    yield share_line("Strongest setting, bf16, noise", found, total, "blamed", 0.98, stop)
+    yield Line("Its steps without a fault", f"{wrongly} blamed", "0", not wrongly)
+
+
+def _repaired_updates(recipe: Recipe, count: int) -> tuple[Any, ...]:
+    bits = (22, "exponent")  # the top mantissa bit of fp32
+    faults = [Fault(step=FIRST_FAULT + 5 * one, site="update", bits=bits[one % 2]) for one in range(count)]
+    # Without probation, which the first repair would start, each fault has to be found by itself.
+    repairs = count_repairs(recipe, faults, protection(probation=0), FIRST_FAULT + 5 * count)
+    return repairs.repaired, len(repairs.harmful), repairs.stop
+
+
+def update(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
+    """One wrong element written by AdamW."""
+    repaired, total, stop = results.of(_repaired_updates, recipe, sizes.scaled(15))
+    yield share_line("One wrong element from AdamW, no probation", repaired, total, "repaired", 14 / 15, stop)
