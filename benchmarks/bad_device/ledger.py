@@ -61,7 +61,7 @@ class Ledger:
 
     def wrong_steps(self, recipe: Recipe) -> set[int]:
         """Those with a wrong gradient or update, and those before which the stored state was changed for good."""
-        wrong, wanted = set(), digest(self._training.state())
+        wrong, wanted = set(self._training.crashes), digest(self._training.state())
         with Training(recipe) as healthy:
             its_ledger = Ledger(healthy)
             for step in sorted(self.updates, reverse=True):
@@ -99,7 +99,7 @@ def harmful_steps(recipe: Recipe, faults: Sequence[Fault], steps: int, seed: int
             if ledgers[0].updates.pop(step) != ledgers[1].updates.pop(step):
                 harmful.add(step)
                 _load(struck, clean.state(), step + 1)
-    return harmful
+    return harmful | struck.crashes
 
 
 class Repairs(NamedTuple):
@@ -108,6 +108,7 @@ class Repairs(NamedTuple):
     harmful: set[int]
     left: set[int]
     stop: str | None
+    crashes: int
 
     @property
     def repaired(self) -> int:
@@ -121,4 +122,4 @@ def count_repairs(recipe: Recipe, faults: Sequence[Fault], callbacks: Sequence[A
         ledger = Ledger(training)
         training.run(steps).verify()
     left = ledger.wrong_steps(recipe) | {step for step in harmful if step not in ledger.updates}
-    return Repairs(harmful | left, left, training.stop)
+    return Repairs(harmful | left, left, training.stop, len(training.crashes))

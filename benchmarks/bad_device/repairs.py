@@ -23,20 +23,21 @@ def every_third_step(count: int, **fields: Any) -> tuple[list[Fault], int]:
 def _repaired(recipe: Recipe, count: int, fields: dict[str, Any], options: dict[str, Any]) -> tuple[Any, ...]:
     faults, steps = every_third_step(count, **fields)
     repairs = count_repairs(recipe, faults, protection(**options), steps)
-    return repairs.repaired, len(repairs.harmful), repairs.stop
+    return repairs.repaired, len(repairs.harmful), repairs.stop, repairs.crashes
 
 
 def defaults(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """Defaults, a fault in every third step."""
-    repaired, total, stop = results.of(_repaired, recipe, sizes.scaled(99), {}, {})
+    repaired, total, stop, _ = results.of(_repaired, recipe, sizes.scaled(99), {}, {})
     yield share_line("Defaults, a fault in every third step", repaired, total, "repaired", 0.95, stop)
 
 
 def recompute(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """Forward faults under activation checkpointing, with probation off."""
     settings = sizes.scaled(60), {"direction": "forward"}, {"probation": 0}
-    repaired, total, stop = results.of(_repaired, replace(recipe, checkpointing=True), *settings)
-    yield share_line("Checkpointing, forward faults, no probation", repaired, total, "repaired", 0.9, stop)
+    repaired, total, stop, crashes = results.of(_repaired, replace(recipe, checkpointing=True), *settings)
+    done = "repaired" + f"; {crashes} raised CheckpointError" * bool(crashes)
+    yield share_line("Checkpointing, forward faults, no probation", repaired, total, done, 0.9, stop)
 
 
 def blamed(recipe: Recipe, count: int, options: dict[str, Any]) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from lightning import Fabric
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.bad_device.noise import NOISES, tie_routers
@@ -85,6 +86,7 @@ class Training:
 
     Attributes:
         stop: The message with which the callbacks stopped the run.
+        crashes: Steps that raised an error, and were then run again by this loop. They never count as repaired.
     """
 
     def __init__(self, recipe: Recipe, callbacks: Sequence[Any] = ()) -> None:
@@ -108,6 +110,7 @@ class Training:
             )
         self.steps = 0
         self.stop: str | None = None
+        self.crashes: set[int] = set()
 
     def __enter__(self) -> "Training":
         return self
@@ -128,15 +131,24 @@ class Training:
         return self._model(input_ids=tokens, labels=tokens).loss
 
     def step(self) -> None:
-        tokens, model = sequences(ROWS, 1 + self.steps * self._fabric.world_size + self.rank), self._model
+        tokens = sequences(ROWS, 1 + self.steps * self._fabric.world_size + self.rank)
         self.steps += 1
         with self._noting_a_stop():
-            if self.guard:
-                self.guard.backward(lambda batch: model(input_ids=batch, labels=batch).loss, tokens)
-            else:
-                self._fabric.backward(self.loss(tokens))
+            try:
+                self._backward(tokens)
+            except CheckpointError:  # a fault sent a token to another expert than the recomputation did
+                self.crashes.add(self.steps - 1)
+                self._optimizer.zero_grad()
+                self._backward(tokens)
             self._optimizer.step()
             self._optimizer.zero_grad()
+
+    def _backward(self, tokens: Tensor) -> None:
+        model = self._model
+        if self.guard:
+            self.guard.backward(lambda batch: model(input_ids=batch, labels=batch).loss, tokens)
+        else:
+            self._fabric.backward(self.loss(tokens))
 
     def run(self, steps: int) -> "Training":
         for _ in range(steps):
