@@ -21,8 +21,12 @@ from benchmarks import (
 )
 from benchmarks.abft import false_alarms as product_alarms
 from benchmarks.abft import recall, speed, training
+from benchmarks.bad_device import __main__ as bad_device
+from benchmarks.bad_device.ledger import count_repairs
+from benchmarks.bad_device.training import Recipe, Training, protection
 from benchmarks.gauges import MemoryGauge
 from benchmarks.io import overhead as profiler_overhead
+from lightning_llmft import Fault
 
 pytestmark = pytest.mark.slow
 
@@ -115,3 +119,29 @@ def test_a_short_soak(capsys):
     soak.main(["--steps", "150", "--faults", "30"])
     printed = capsys.readouterr().out
     assert "audit_every=1: the same bits" in printed and "defaults: other bits" in printed
+
+
+def test_a_short_soak_on_a_bad_device(capsys):
+    soak.main(["--bad-device", "--steps", "30", "--faults", "9"])
+    assert re.search(r"(?s)9 faults, \d changed.* of \d repaired", capsys.readouterr().out)
+
+
+def test_the_bad_device_table_and_its_resumption(capsys, monkeypatch):
+    small = ["--scale", "0.02", "--trials", "1", "--patience", "2", "--steps", "4", "--results", "results.jsonl"]
+    arguments = [*small, "--family", "llama", "--rows", *(row for row in bad_device.ROWS if row != "rare")]
+    code, table = bad_device.main(arguments), capsys.readouterr().out
+    assert code == ("| NO |" in table) and table.count("4 of 4 keep the bare bits") == 2
+    monkeypatch.setattr(Training, "__init__", None)
+    bad_device.main(arguments)
+    assert re.sub(r"\d+ \|\n", "", capsys.readouterr().out) == re.sub(r"\d+ \|\n", "", table)
+
+
+def test_each_fault_is_judged_on_its_own():
+    mild = {"site": "operator", "operator": "product", "direction": "backward", "shape": "run"}
+    faults = [Fault(step=5, **mild), Fault(step=6, site="loss"), Fault(step=8, site="weight", bits=3)]
+    faults += [Fault(step=10, **mild), Fault(step=13, **mild)]
+    bare = count_repairs(Recipe(family="mixtral"), faults, [], 15)
+    assert bare.harmful == bare.left == {5, 8, 10, 13}
+    # The rollback at step 8 runs step 5 again, and the audit sees step 10.
+    audited = count_repairs(Recipe(family="mixtral"), faults, protection(0, audit_every=10, probation=0), 15)
+    assert (audited.harmful, audited.left) == (bare.harmful, {13})

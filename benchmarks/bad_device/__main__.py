@@ -15,8 +15,9 @@ from benchmarks.bad_device.results import Results, Sizes
 from benchmarks.bad_device.training import FAMILIES, Recipe, quieten
 
 USUAL = [repairs.defaults, repairs.recompute, repairs.noisy, repairs.update, naming.mild, naming.always]
-USUAL += [healthy.noise, healthy.harmless, naming.named, healthy.cost, peers.sdcguard, peers.trainsdc]
-ROWS = {row.__name__: row for row in (*USUAL, naming.rare, naming.bound, healthy.healthy)}
+USUAL += [healthy.noise, healthy.harmless, healthy.cost]
+ON_REQUEST = [naming.named, naming.rare, naming.bound, healthy.healthy, peers.sdcguard, peers.trainsdc]
+ROWS = {row.__name__: row for row in USUAL + ON_REQUEST}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -29,7 +30,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=[row.__name__ for row in USUAL], metavar="ROW")
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=["llama", "mixtral"])
     parser.add_argument("--results", type=Path, help="a file to go on from and add to; delete it when the code changes")
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the faults and steps of the counting rows")
     parser.add_argument("--trials", type=int, default=2, help="devices for each line that waits for one to be named")

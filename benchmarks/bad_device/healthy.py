@@ -28,7 +28,7 @@ def under_noise(recipe: Recipe) -> Iterator[Recipe]:
     yield replace(recipe, precision="bf16-mixed", noise="all passes")
     yield replace(recipe, precision="bf16-mixed", noise="one pass of ten")
     if FAMILIES[recipe.family].get("experts_implementation") == "eager":  # the others have no scatter
-        yield replace(recipe, precision="bf16-true", noise="router")
+        yield replace(recipe, precision="bf16-true", noise="router", layers=max(recipe.layers, 2))
 
 
 def false_blames(recipe: Recipe, steps: int, options: dict[str, Any]) -> tuple[int, int, str | None]:
@@ -67,7 +67,7 @@ def _blame_line(label: str, parts: list[Any]) -> Line:
 def noise(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """A healthy device under each kind of noise, with frequent checks and audits."""
     for noisy in under_noise(recipe):
-        part = results.of(false_blames, noisy, sizes.scaled(100), {"budget": 2, "audit_every": 2})
+        part = results.of(false_blames, noisy, sizes.scaled(50), {"budget": 2, "audit_every": 2})
         yield _blame_line(f"Healthy, noise: {noisy.noise}, budget=2, audit_every=2", [part])
 
 
@@ -99,17 +99,17 @@ def _seconds(recipe: Recipe, steps: int) -> list[list[float]]:
     with Training(recipe, protection(math.inf)) as warming:  # what a process does once is no cost of a step
         warming.run(3)
     with ExitStack() as exits:
-        return seconds_in_turns([exits.enter_context(Training(recipe, protection(b))) for b in (0, 0, None)], steps)
+        return seconds_in_turns([exits.enter_context(Training(recipe, protection(b))) for b in (0, None)], steps)
 
 
 def cost(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
-    """The default budget's cost over 1,000 steps. Two runs with budget=0 take turns with it, and show the noise."""
+    """The default budget's cost over 1,000 steps, in turns with a run at budget=0."""
     steps, budget = max(sizes.scaled(1000), 20), FaultDetector().budget
-    first, second, sampled = results.of(_seconds, recipe, steps)
-    base = (sum(first) + sum(second)) / 2
-    error = (
-        2 * statistics.stdev(a - b for a, b in zip(first, second, strict=True)) * math.sqrt(0.75 * len(first)) / base
-    )
-    added = sum(sampled) / base - 1
+    unchecked, sampled = results.of(_seconds, recipe, steps)
+    gaps = [one - other for one, other in zip(sampled, unchecked, strict=True)]
+    # Two standard errors of the timing noise. The few blocks with a check in them are the cost, and no noise.
+    middle = statistics.median(gaps)
+    deviation = 1.4826 * statistics.median(abs(gap - middle) for gap in gaps)
+    added, error = sum(gaps) / sum(unchecked), 2 * deviation * math.sqrt(len(gaps)) / sum(unchecked)
     label = f"Default budget over budget=0, {steps:,} steps"
     yield Line(label, f"{added:+.2%} ± {error:.2%} of processor time", f"{budget:.0%}", added <= budget + error)

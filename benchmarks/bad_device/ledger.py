@@ -88,15 +88,20 @@ def _load(training: Training, state: list[Tensor], step: int) -> None:
     training.steps = step
 
 
-def harmful_steps(recipe: Recipe, faults: Sequence[Fault], steps: int, seed: int = 0) -> set[int]:
+def harmful_steps(recipe: Recipe, faults: Sequence[Fault], steps: int) -> set[int]:
     """Where a fault changes the gradient or the state at all. An unprotected run is put right after each."""
-    recipe, harmful = replace(recipe, noise=None), set()
-    with Training(recipe) as clean, Training(recipe, [FaultInjector(faults, seed=seed)]) as struck:
+    recipe, harmful, due = replace(recipe, noise=None), set(), {fault.step for fault in faults}
+    with Training(recipe) as clean, Training(recipe, [FaultInjector(faults)]) as struck:
         ledgers = Ledger(clean), Ledger(struck)
         for step in range(steps):
+            if step not in due:
+                struck.step()
+                ledgers[1].updates.clear()
+                continue
+            _load(clean, struck.state(), step)
             clean.step()
             struck.step()
-            if ledgers[0].updates.pop(step) != ledgers[1].updates.pop(step):
+            if ledgers[0].updates.pop(step)[-1] != ledgers[1].updates.pop(step)[-1]:
                 harmful.add(step)
                 _load(struck, clean.state(), step + 1)
     return harmful | struck.crashes

@@ -11,7 +11,7 @@ from unittest import mock
 
 from benchmarks.bad_device.healthy import false_blames
 from benchmarks.bad_device.ledger import harmful_steps
-from benchmarks.bad_device.repairs import FIRST_FAULT, blamed, every_third_step
+from benchmarks.bad_device.repairs import FIRST_FAULT, blamed, spaced_faults
 from benchmarks.bad_device.results import Line, Results, Sizes
 from benchmarks.bad_device.training import Recipe, Training, protection, seconds_in_turns
 from lightning_llmft import Fault, FaultInjector
@@ -47,7 +47,7 @@ def _in_their_check() -> bool:
 
 
 def _alerts(recipe: Recipe, count: int, every: int) -> tuple[int, int]:
-    faults, steps = every_third_step(count)
+    faults, steps = spaced_faults(count)
     harmful, is_ours = harmful_steps(recipe, faults, steps), device._is_spared
     # Its checks are spared as ours are, or they would draw faults away from the model.
     with (

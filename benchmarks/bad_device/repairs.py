@@ -14,35 +14,39 @@ from lightning_llmft import Fault, FaultInjector
 FIRST_FAULT = 12
 
 
-def every_third_step(count: int, **fields: Any) -> tuple[list[Fault], int]:
+def spaced_faults(count: int, every: int = 2, **fields: Any) -> tuple[list[Fault], int]:
     """The faults, and the steps of their run."""
-    steps = FIRST_FAULT + 3 * count
-    return [Fault(step=step, site="operator", **fields) for step in range(FIRST_FAULT, steps, 3)], steps
+    steps = FIRST_FAULT + every * count
+    return [Fault(step=step, site="operator", **fields) for step in range(FIRST_FAULT, steps, every)], steps
 
 
 def _repaired(recipe: Recipe, count: int, fields: dict[str, Any], options: dict[str, Any]) -> tuple[Any, ...]:
-    faults, steps = every_third_step(count, **fields)
+    faults, steps = spaced_faults(count, **fields)
     repairs = count_repairs(recipe, faults, protection(**options), steps)
     return repairs.repaired, len(repairs.harmful), repairs.stop, repairs.crashes
 
 
 def defaults(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """Defaults, a fault in every third step."""
-    repaired, total, stop, _ = results.of(_repaired, recipe, sizes.scaled(99), {}, {})
+    repaired, total, stop, _ = results.of(_repaired, recipe, sizes.scaled(99), {"every": 3}, {})
     yield share_line("Defaults, a fault in every third step", repaired, total, "repaired", 0.95, stop)
 
 
 def recompute(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """Forward faults under activation checkpointing, with probation off."""
+    # The head and the loss are not recomputed, and in a shallower model they would be much of the pass.
+    recipe = replace(recipe, checkpointing=True, layers=max(recipe.layers, 4))
     settings = sizes.scaled(60), {"direction": "forward"}, {"probation": 0}
-    repaired, total, stop, crashes = results.of(_repaired, replace(recipe, checkpointing=True), *settings)
+    repaired, total, stop, crashes = results.of(_repaired, recipe, *settings)
     done = "repaired" + f"; {crashes} raised CheckpointError" * bool(crashes)
-    yield share_line("Checkpointing, forward faults, no probation", repaired, total, done, 0.9, stop)
+    yield share_line(
+        f"Checkpointing, {recipe.layers} layers, forward faults, no probation", repaired, total, done, 0.9, stop
+    )
 
 
 def blamed(recipe: Recipe, count: int, options: dict[str, Any]) -> tuple[Any, ...]:
     """Harmful faults that were blamed, all harmful ones, steps blamed without a fault, and the stop."""
-    faults, steps = every_third_step(count)
+    faults, steps = spaced_faults(count)
     harmful = harmful_steps(recipe, faults, steps)
     with Training(recipe, [FaultInjector(faults), *protection(**options)]) as training:
         found = {incident.step for incident in training.run(steps).blames}

@@ -34,7 +34,7 @@ VOCABULARY, ROWS, LENGTH = 64, 2, 32
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     family: str
-    layers: int = 2
+    layers: int = 1
     width: int = 32
     precision: str = "32-true"
     checkpointing: bool = False
@@ -56,7 +56,7 @@ class Recipe:
         torch.manual_seed(self.seed)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
         if self.checkpointing:
-            model.gradient_checkpointing_enable()
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         if self.noise == "router":
             tie_routers(model)
         return model
