@@ -71,12 +71,13 @@ def _step_ratios(recipe: Recipe, steps: int) -> list[float]:
 
 
 def sdcguard(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
-    """Found, falsely blamed and cost, beside sdcguard. It finds faults, and ours repairs them too."""
+    """Found, falsely blamed and cost beside sdcguard, in bf16 and with the same draws of faults."""
     if not find_spec("sdcguard"):
         yield Line("sdcguard", "not run: pip install sdcguard", "installed", False)
         return
     count, steps = sizes.scaled(30), sizes.scaled(40)
-    noisy = replace(recipe, precision="bf16-mixed", noise="all passes")
+    recipe = replace(recipe, precision="bf16-mixed")  # it checks no fp32 products
+    noisy = replace(recipe, noise="all passes")
     for label, ratio in zip([*_THEIRS, *_OURS], results.of(_step_ratios, recipe, steps), strict=True):
         if label in _THEIRS:
             found, total = results.of(_alerts, recipe, count, _THEIRS[label])

@@ -71,7 +71,7 @@ def sequences(count: int, seed: int) -> Tensor:
 
 def quieten() -> None:
     torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning\\.")
     warnings.filterwarnings("ignore", ".*never struck")
 
