@@ -112,4 +112,5 @@ def cost(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     deviation = 1.4826 * statistics.median(abs(gap - middle) for gap in gaps)
     added, error = sum(gaps) / sum(unchecked), 2 * deviation * math.sqrt(len(gaps)) / sum(unchecked)
     label = f"Default budget over budget=0, {steps:,} steps"
-    yield Line(label, f"{added:+.2%} ± {error:.2%} of processor time", f"{budget:.0%}", added <= budget + error)
+    is_met = False if added > budget + error else None if error > budget else True
+    yield Line(label, f"{added:+.2%} ± {error:.2%} of processor time", f"{budget:.0%}", is_met)

@@ -187,7 +187,7 @@ class Training:
         return float(self.loss(sequences(64, seed=0)).double().exp())
 
 
-def seconds_in_turns(runs: Sequence[Any], steps: int, block: int = 10) -> list[list[float]]:
+def seconds_in_turns(runs: Sequence[Any], steps: int, block: int = 5) -> list[list[float]]:
     """Processor time of each run's blocks. They take turns, so that all meet the same load."""
     seconds: list[list[float]] = [[] for _ in runs]
     for number in range(-(-steps // block)):
