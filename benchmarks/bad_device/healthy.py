@@ -54,7 +54,10 @@ def _false_blames_on_ranks(recipe: Recipe, *settings: Any) -> Any:
         probe.bind(("127.0.0.1", 0))
         port, path = probe.getsockname()[1], Path(folder) / "result.json"
         probe.close()
-        torch.multiprocessing.spawn(_on_rank, (port, path, recipe, *settings), nprocs=recipe.ranks)
+        # The ranks are forked from a process that has done the slow imports once.
+        torch.multiprocessing.set_forkserver_preload([__name__, "transformers.models.mixtral.modeling_mixtral"])
+        arguments = port, path, recipe, *settings
+        torch.multiprocessing.start_processes(_on_rank, arguments, recipe.ranks, start_method="forkserver")
         return json.loads(path.read_text())
 
 
