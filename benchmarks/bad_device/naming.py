@@ -43,7 +43,8 @@ def _trial(
             return any(strike["exclude"] for strike in training.records("strikes"))
 
         for _ in range(_STEPS_FOR_EXCLUSION * is_named):
-            training.run(not is_excluded())
+            if not is_excluded():
+                training.run(1)
         training.verify()
         excluded, bound = is_excluded(), training.stated_bound()
         struck = {event["step"] for event in training.records("events") if event["event"] == "flip"}
@@ -82,8 +83,8 @@ def _within_bound(label: str, trials: list[Trial]) -> Line:
 def mild(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
     """Four elements off by 25% in 2% of steps, with the defaults and with --budget."""
     label = "Four elements off by 25% in 2% of steps"
-    for name, options, count in (("defaults", {}, 1), (f"budget={sizes.budget:g}", {"budget": sizes.budget}, None)):
-        trials = _trials(results, recipe, count or sizes.trials, 0.02, HEALTHY_STEPS, True, options, sizes.patience)
+    for name, options in (("defaults", {}), (f"budget={sizes.budget:g}", {"budget": sizes.budget})):
+        trials = _trials(results, recipe, sizes.trials, 0.02, HEALTHY_STEPS, True, options, sizes.patience)
         yield _within_bound(f"{label}, {name}", trials)
 
 
