@@ -8,6 +8,7 @@ import numpy as np
 from lightning_llmft.detection.features import Features
 from lightning_llmft.detection.scoring import is_extreme
 from lightning_llmft.engine.attribution import FaultAttribution, by_name
+from lightning_llmft.engine.events import Event
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.replicas import Replicas
@@ -32,6 +33,7 @@ class _Tally(NamedTuple):
     bad_losses: float = 0
     bad_steps: float = 0
     gradient_bound: float = 0
+    differences: float = 0
 
 
 class _Report(NamedTuple):
@@ -42,6 +44,7 @@ class _Report(NamedTuple):
     failure: str | None
     is_origin: bool
     notices: list[Alarm]
+    events: list[Event]
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Findings:
         failure: Why a rank cannot go on with recovery.
         snapshots: How many ranks hold a snapshot that is not confirmed yet.
         cut_off: Whether some rank's new snapshot makes the older one useless.
+        passes_differ: Whether the two forward passes of some rank's checkpointed region do, by however little.
     """
 
     changed: list[str] = field(default_factory=list)
@@ -67,6 +71,7 @@ class Findings:
     features: Features | None = None
     snapshots: int = 0
     cut_off: bool = False
+    passes_differ: bool = False
 
     @property
     def concern_state(self) -> bool:
@@ -122,9 +127,9 @@ class Consensus:
         if stats and not alarm:
             alarm = monitor.suspect_reduced(self._loop.step, stats)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
-        late = monitor.late_alarm()
+        late, events = monitor.late_alarm(), monitor.take_events()
         own = _Tally(
-            found=bool(changed or late or alarm or self.failure or self._notices),
+            found=bool(changed or late or alarm or self.failure or self._notices or events),
             digest=self.replicas.digest(),
             snapshots=snapshot,
             cut_offs=cut_off,
@@ -144,12 +149,14 @@ class Consensus:
             job = JobStats(loss, not tally.bad_losses, not tally.bad_steps, tally.gradient_bound)
             stats = replace(stats, job=job)
         findings = Findings(stats=stats, features=features, snapshots=int(tally.snapshots), cut_off=tally.cut_offs > 0)
+        if tally.differences:
+            findings = replace(findings, passes_differ=True)
         if (tally.found or tally.digest) and not self._verifier.is_complete:
             # Whatever was found may come from a frozen tensor that is waiting for its turn.
             changed += self._verifier.start_check().result()
         if tally.found or tally.digest:
             extreme = bool(features and is_extreme(features.values))
-            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices)
+            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices, events)
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
             diverged = {name: ranks for name, ranks in self.replicas.compare().items() if name not in findings.changed}
@@ -164,6 +171,10 @@ class Consensus:
         notices = [self._seen_by(rank, alarm) for rank, report in enumerate(reports) for alarm in report.notices]
         for notice in notices if self._collectives.is_alone else notices[:1]:
             self._sink.alarm(notice, show=True)
+        events = [event for report in reports for event in report.events]
+        for at, event in enumerate(events):
+            if event not in events[:at]:
+                self._sink.event(event)
         # The reduce spreads a fault to every rank, so the one that made it speaks first.
         alarms = [
             ((report.is_origin, alarm.severe, alarm.score), self._seen_by(rank, alarm))
@@ -202,6 +213,7 @@ def _terms(stats: StepStats) -> dict[str, float]:
         "bad_losses": not stats.loss_is_finite,
         "bad_steps": not stats.is_finite,
         "gradient_bound": float(np.max(stats.sizes["grad_max"].values, initial=0)),
+        "differences": len(stats.differences),
     }
 
 

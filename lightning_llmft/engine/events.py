@@ -82,6 +82,21 @@ class Unrepeated(Event):
 
 
 @dataclass(frozen=True)
+class UnrepeatableRegions(Event):
+    regions: list[str]
+
+
+@dataclass(frozen=True)
+class NoisyRegions(Event):
+    regions: list[str]
+
+
+@dataclass(frozen=True)
+class RecomputedAgain(Event):
+    regions: list[str]
+
+
+@dataclass(frozen=True)
 class SnapshotDamaged(Event):
     snapshot: int
     tensors: list[str]

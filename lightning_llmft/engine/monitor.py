@@ -10,10 +10,11 @@ from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
+from lightning_llmft.engine.events import Event, NoisyRegions, UnrepeatableRegions
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
 from lightning_llmft.measure.probes import Probes
-from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.measure.stats import Difference, StepStats
 from lightning_llmft.pytorch.products import described
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import listed
@@ -37,6 +38,15 @@ def divergence_alarm(step: int, names: list[str]) -> Alarm:
     return Alarm(step=step, score=math.inf, reason=reason, kind="checksum", severe=True)
 
 
+def recompute_alarm(step: int, difference: Difference) -> Alarm:
+    if difference.is_product:
+        reason = f"the product of {difference.region}, the last of a checkpointed region, has the wrong row sums"
+    else:
+        where = f", first in the output of {difference.layer}" if difference.layer else ""
+        reason = f"the two forward passes of the checkpointed region {difference.region} differ{where}"
+    return Alarm(step=step, score=math.inf, reason=reason, kind="recompute", severe=True)
+
+
 @dataclass(eq=False)
 class Monitor:
     _loop: Loop
@@ -54,6 +64,7 @@ class Monitor:
         self._jump: Alarm | None = None
         self._rise: Alarm | None = None
         self._reported_step = -1
+        self._has_told_of_noise = False
 
     def observe(self, *, complete: bool = True) -> Attempt:
         changed = self._verifier.start_check(complete=complete)
@@ -69,6 +80,10 @@ class Monitor:
         if stats.mismatches and stats.is_finite:
             layer, product, _, excess = max(stats.mismatches, key=lambda mismatch: mismatch.excess)
             alarm = Alarm(step=step, score=excess, reason=described(layer, product, excess), kind="matmul", severe=True)
+        elif (stats.is_finite or stats.is_overflow) and (
+            beyond := [one for one in stats.differences if one.is_beyond_round_off]
+        ):
+            alarm = recompute_alarm(step, beyond[0])
         elif stats.is_finite or stats.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
@@ -78,6 +93,25 @@ class Monitor:
             self._reported_step = step
             self._sink.features(step, features, alarm)
         return features, alarm
+
+    def take_events(self) -> list[Event]:
+        """What this rank has stopped checking."""
+        check = self._probes.recomputation
+        return [self._event_of(*notice) for notice in check.take_notices()] if check else []
+
+    def _event_of(self, regions: list[str], is_noise: bool) -> Event:
+        start = f"step {self._loop.step}: the forward pass of {listed(regions)}"
+        if not is_noise:
+            message = (
+                f"{start} does not repeat, so it is no longer compared with its recomputation. Either it keeps state "
+                "or draws random numbers that checkpointing does not restore, or the device errs there every time."
+            )
+            return UnrepeatableRegions(regions, message=message)
+        message = (
+            f"{start} has round-off noise, so where that shows, only a larger difference from its recomputation counts."
+        )
+        is_news, self._has_told_of_noise = not self._has_told_of_noise, True
+        return NoisyRegions(regions, message=message if is_news else None)
 
     def accept(self, step: int, features: Features, stats: StepStats) -> None:
         if stats.is_finite:

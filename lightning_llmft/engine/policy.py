@@ -212,7 +212,7 @@ class ReportOnly(AlarmPolicy):
         self._sink.alarm(alarm, show=alarm.severe)
         if self._stop_on_alarm and alarm.severe:
             # Only a suspect gradient leaves the weights above suspicion.
-            if alarm.kind not in ("statistics", "non_finite"):
+            if alarm.kind not in ("statistics", "non_finite", "recompute"):
                 self._health.damage()
             if self._rewind:
                 self._rewind()

@@ -22,6 +22,7 @@ from lightning_llmft.integrations.parts import DualRecoveryPart, Parts
 from lightning_llmft.integrations.reporter import FeatureReporter, Reporter
 from lightning_llmft.integrations.support import refusal
 from lightning_llmft.measure.probes import Probes
+from lightning_llmft.pytorch import checkpointing
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints
 from lightning_llmft.recovery.cross_rank import CrossRankCheck
 from lightning_llmft.recovery.executor import Executor
@@ -76,6 +77,8 @@ class Session:
         verifier = StateVerifier(state, own, with_checksums=bool(detector), rotates=rotates)
         products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
         probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
+        if detector:
+            probes.compare_recomputed(verifier.self_updating)
         watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)
         monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer)
         consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
@@ -151,6 +154,8 @@ class Session:
         )
         if ranks > 1:
             message = f"on each of {ranks:,} ranks ({loop.parallelism.name}), {message}"
+        if self._probes.recomputation and checkpointing.is_switched_on(loop.state.model):
+            message += " Recomputed activations are compared with the first forward pass."
         if outputs.unprobed:
             message += f" {counted(outputs.unprobed, 'compiled or fused layer')} left unprobed, to keep their bits."
         return Start(gradients, len(outputs.names), policy.recovers, size, ranks, message=f"{message} {notice}")

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from threading import get_ident
 from types import MethodType
 from typing import Any
 
@@ -16,11 +16,12 @@ from torchmetrics import Metric
 
 from lightning_llmft.measure import scan
 from lightning_llmft.measure.index import TensorIndex
+from lightning_llmft.measure.passes import UNMEASURABLE, Layer, RegionPass
 from lightning_llmft.measure.pending import Pending
 from lightning_llmft.measure.stats import Series
 from lightning_llmft.pytorch.modules import compiled_modules, main_output, plain_name
 from lightning_llmft.pytorch.shards import local
-from lightning_llmft.pytorch.writes import Contents, version_of
+from lightning_llmft.pytorch.writes import Contents, version_of, versions_of
 
 # A type's lowest value masks a position, as minus infinity does. A flip hardly ever leads exactly there.
 _MASKS = np.array([torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)])
@@ -32,18 +33,8 @@ _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 # A module calls what it finds here in place of its `_call_impl`. A forward hook would send every call down that
 # method's slow path, which adds a twentieth to a host-bound step. Copies and pickles leave this attribute out.
 _CALL = "_compiled_call_impl"
-# Held in place of an output whose peak is known already, and of one that has none.
-_KNOWN, _UNMEASURABLE = torch.zeros((), device="cpu"), torch.zeros((), dtype=torch.int32, device="cpu")
-
-
-@dataclass(slots=True)
-class _Layer:
-    """``largest_held`` is 0 until a pass has shown that no later operation overwrites the output."""
-
-    name: str
-    is_outermost: bool
-    largest_held: int = 0
-    is_overwritten: bool = False
+# Held in place of an output whose peak is known already.
+_KNOWN = torch.zeros((), device="cpu")
 
 
 class OutputProbes:
@@ -52,22 +43,26 @@ class OutputProbes:
     Attributes:
         names: Of the layers that are probed.
         unprobed: How many are not, because they are compiled or fused.
+        running: By thread, the pass over a checkpointed region that takes the outputs.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.names: list[str] = []
         self.unprobed = 0
+        self.running: dict[int, RegionPass] = {}
         self._index: TensorIndex | None = None
         self._modes = Contents()
         self._probes: list[tuple[dict[str, Any], MethodType]] = []
         self._attached = self._probes
         self._known_peaks: dict[int, float] = {}
-        self._on_trial: list[tuple[_Layer, Tensor, int]] = []
+        self._on_trial: list[tuple[Layer, Tensor, int]] = []
         self._calls: list[str] = []
         self._held: list[Tensor] = []
+        self._versions: list[int] = []
+        self._layers: dict[str, Layer] = {}
         self._room = _MOST_HELD
-        self._scans: list[Pending[scan.Rows]] = []
+        self._scans: list[tuple[Pending[scan.Rows], int]] = []
         self._last_large: tuple[Callable[[], Tensor | None], int, Tensor | float] | None = None
         self._grouping: tuple[list[str], tuple[str, ...], np.ndarray, np.ndarray] | None = None
 
@@ -95,42 +90,61 @@ class OutputProbes:
         ]
         probed = [(name, module) for name, module in layers if name and module not in hidden]
         self.names, self.unprobed = [name for name, _ in probed], sum(module in hidden for _, module in layers)
-        self._probes = []
+        self._probes, self._layers = [], {}
         for name, module in probed:
             # A held output keeps its graph alive, so none is held past the end of the network.
             is_outermost = bool(module._modules) and 2 * sum(1 for _ in module.modules()) > len(index.modules)
-            self._probes.append((vars(module), self._probed_call(module, _Layer(name, is_outermost))))
+            self._add_probe(Layer(name, module, is_outermost))
 
-    def _probed_call(self, original: nn.Module, layer: _Layer) -> MethodType:
+    def probe_base_of(self, adapter: Layer) -> None:
+        """From the next pass on. For an adapter that ends a region, whose own output no second pass reaches."""
+        if (parts := _parts_of_adapter(adapter.module)) and (name := f"{adapter.name}.base_layer") not in self._layers:
+            self._add_probe(Layer(name, parts[0]))
+
+    def _add_probe(self, layer: Layer) -> None:
+        self._layers[layer.name] = layer
+        self._probes.append((vars(layer.module), self._probed_call(layer)))
+
+    def _probed_call(self, layer: Layer) -> MethodType:
+        original, running = layer.module, self.running
+
         # A bound method of this name, so that a class which copies or pickles it all the same gets its own.
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            output = module._call_impl(*args, **kwargs)
             if module is not original or is_dynamo_compiling():
-                return output
+                return module._call_impl(*args, **kwargs)
+            if running and (region := running.get(get_ident())):
+                return region.call(layer, args, kwargs)
+            output = module._call_impl(*args, **kwargs)
             # The usual case makes no further call: between two layers every cache is cold.
-            if type(output) is Tensor and 0 < (count := output.numel()) <= layer.largest_held and count < self._room:
+            is_plain = layer.can_wait and type(output) is Tensor
+            if is_plain and 0 < (count := output.numel()) <= _LARGEST_HELD and count < self._room:
+                try:
+                    self._versions.append(output._version)
+                except RuntimeError:  # made in inference mode
+                    self._versions.append(0)
                 self._calls.append(layer.name)
                 self._held.append(output)
                 self._room -= count
             else:
-                self._probe(layer, output)
+                self.measure(layer, output)
             return output
 
         skip_code(_call_impl.__code__)  # after a graph break, torch.compile must start at `forward`, as without us
         return MethodType(_call_impl, original)
 
-    def _probe(self, layer: _Layer, output: Any) -> None:
+    def measure(self, layer: Layer, output: Any) -> None:
         if is_compiling() or _is_transformed():
             return
         if type(output) is not Tensor and (output := main_output(output)) is not None:
             output = local(output)
         if output is not None and not output.is_nested and (count := output.numel()):
-            if count > (_LARGEST_HELD if layer.is_outermost else layer.largest_held):
-                if count <= _LARGEST_HELD and not layer.is_overwritten:
+            if count > _LARGEST_HELD or not (layer.can_wait or layer.is_outermost):
+                if count <= _LARGEST_HELD and layer.can_wait is None:
                     self._on_trial.append((layer, output.detach(), version_of(output)))
                 output, count = self._reduced(output), 1
             self._calls.append(layer.name)
             self._held.append(output)
+            self._versions.append(version_of(output))
             self._room -= count
         if layer.is_outermost or self._room <= 0:
             self._scan_held()
@@ -146,11 +160,27 @@ class OutputProbes:
         return _KNOWN
 
     def _scan_held(self) -> None:
-        if self._held:
-            if any(map(_is_wrapped, self._held)):
-                self._held = [_UNMEASURABLE if _is_wrapped(output) else output for output in self._held]
-            self._scans.append(_PEAKS(self._held))
-            self._held, self._room = [], _MOST_HELD
+        if held := self._held:
+            if versions_of(held) != self._versions:
+                self._drop_overwritten()
+            if any(map(_is_wrapped, held)):
+                held = [UNMEASURABLE if _is_wrapped(output) else output for output in held]
+            self._scans.append((_PEAKS(held), len(held)))
+            self._held, self._versions, self._room = [], [], _MOST_HELD
+
+    def _drop_overwritten(self) -> None:
+        """Their peaks are lost for this pass. From now on these layers are measured at once."""
+        for at, name in enumerate(self._calls[-len(self._held) :]):
+            if version_of(self._held[at]) != self._versions[at]:
+                self._held[at] = UNMEASURABLE
+                if layer := self._layers.get(name):
+                    layer.can_wait = False
+
+    def adopt(self, names: list[str], rows: Pending[scan.Rows]) -> None:
+        """A region's scan, whose first rows are these layers' outputs."""
+        self._scan_held()
+        self._calls += names
+        self._scans.append((rows, len(names)))
 
     def attach(self) -> None:
         self._attached = self._probes
@@ -163,25 +193,25 @@ class OutputProbes:
             if attributes.get(_CALL) is call:  # unless the pass has compiled the module
                 del attributes[_CALL]
         for layer, output, version in self._on_trial:
-            layer.is_overwritten |= version_of(output) != version
-            layer.largest_held = 0 if layer.is_overwritten else _LARGEST_HELD
+            layer.can_wait = layer.can_wait is not False and version_of(output) == version
         self._attached, self._on_trial = [], []
         self._scan_held()
 
     def clear(self) -> None:
         self._calls, self._held, self._room, self._scans, self._last_large = [], [], _MOST_HELD, [], None
-        self._known_peaks = {}
+        self._known_peaks, self._versions = {}, []
 
     def read(self) -> Series:
         """Over all calls since ``clear``, in the order of each layer's first."""
         self._scan_held()
-        scans, calls = [pending.result() for pending in self._scans], self._calls
+        scans, calls = [(pending.result(), count) for pending, count in self._scans], self._calls
         if not scans:
             return Series((), np.zeros(0))
-        peaks, measurable = np.concatenate([rows.peaks for rows in scans]), [rows.measurable for rows in scans]
+        peaks = np.concatenate([rows.peaks[:count] for rows, count in scans])
+        measurable = np.concatenate([rows.measurable[:count] for rows, count in scans])
         peaks[list(self._known_peaks)] = list(self._known_peaks.values())
-        if not all(map(np.all, measurable)):
-            kept = np.flatnonzero(np.concatenate(measurable))
+        if not measurable.all():
+            kept = np.flatnonzero(measurable)
             peaks, calls = peaks[kept], [calls[at] for at in kept]
         if self._grouping is None or self._grouping[0] != calls:
             names = {name: place for place, name in enumerate(dict.fromkeys(calls))}
@@ -197,7 +227,7 @@ def _peak(output: Tensor) -> Tensor | float:
     if (peak := scan.peak_on_host(output)) is not None:
         return peak
     if not output.is_floating_point() or output.element_size() == 1 or output.layout != torch.strided:
-        return _UNMEASURABLE
+        return UNMEASURABLE
     with torch.no_grad():
         return torch.linalg.vector_norm(output, math.inf)
 

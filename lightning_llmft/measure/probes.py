@@ -1,8 +1,9 @@
 """A window's losses, gradients and layer outputs, measured on the device and read in one wait."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from lightning_llmft.measure.gradients import OwnGradients, scan_gradients
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.outputs import OutputProbes
 from lightning_llmft.measure.pending import Pending
+from lightning_llmft.measure.recomputation import Recomputation
 from lightning_llmft.measure.scan import Rows
 from lightning_llmft.measure.stats import REDUCED, Series, StepStats
 from lightning_llmft.pytorch.parallelism import Parallelism
@@ -44,12 +46,18 @@ class Probes:
         self.outputs = OutputProbes(state.model)
         self.own = OwnGradients(state, parallelism) if parallelism.reduces_gradients else None
         self.products = products
-        self._helpers = [helper for helper in (self.outputs, self.own, products) if helper]
+        self._helpers: list[Any] = [helper for helper in (self.outputs, self.own, products) if helper]
         self._is_attached = False
         self._losses: list[Tensor] = []
         self._measured: tuple[tuple[str, ...], bytes, tuple[str, ...]] = (), b"", ()
         self._merging: tuple[list[str], tuple[str, ...], np.ndarray] | None = None
+        self.recomputation: Recomputation | None = None
         self.find_layers()
+
+    def compare_recomputed(self, stateful: Collection[str]) -> None:
+        """``stateful`` names the tensors that the recipe changes within a pass, and may grow."""
+        self.recomputation = Recomputation(self.outputs, stateful)
+        self._helpers.append(self.recomputation)
 
     def find_layers(self) -> None:
         self.outputs.find_layers(self._state.latest_index)
@@ -76,6 +84,8 @@ class Probes:
         self.clear()
         if self.own:
             self.own.close()
+        if self.recomputation:
+            self.recomputation.close()
 
     def note_loss(self, loss: Tensor | None) -> None:
         if loss is not None:
@@ -111,6 +121,8 @@ class Probes:
             own_sums = [pair for arrived, found in own for pair in zip(arrived, found.checksums.tolist(), strict=True)]
         mismatches = tuple(checks.result()) if checks else ()
         stats = StepStats(losses, sizes, Series(own_names, slopes), scale, arrivals, own_sums, mismatches)
+        if self.recomputation and (differences := self.recomputation.read()):
+            stats = replace(stats, differences=differences)
         if self.products and not stats.is_overflow:
             self.products.note(list(mismatches))
         return stats

@@ -36,6 +36,18 @@ class Series(NamedTuple):
 Sizes = dict[str, Series]
 
 
+class Difference(NamedTuple):
+    """The first tensor on which a checkpointed region's two forward passes differ: ``layer``'s output, or another.
+
+    With ``is_product``, ``region`` is a product that has no second pass, and whose rows have the wrong sums.
+    """
+
+    region: str
+    layer: str | None
+    is_product: bool
+    is_beyond_round_off: bool
+
+
 class JobStats(NamedTuple):
     """Over all ranks: the mean loss, whether every loss and gradient is finite, and a bound on gradient elements."""
 
@@ -64,6 +76,7 @@ class StepStats:
     own_sums: list[tuple[str, int]] | None = None
     mismatches: tuple[Mismatch, ...] = ()
     job: JobStats | None = None
+    differences: tuple[Difference, ...] = ()
 
     @property
     def loss(self) -> float | None:

@@ -52,7 +52,7 @@ class Replay:
     def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt]) -> Vote:
         most = MOST_ATTEMPTS
         while len(fingerprints) < most:
-            attempt = self._run_again()
+            attempt = self.run_again()
             if attempt.changed:
                 return Vote(attempt, Evidence())
             attempts.append(attempt)
@@ -75,7 +75,7 @@ class Replay:
         dissent = self._collectives.sums([not last.agrees(other, self._tolerance.value) for other in earlier])
         return [not count for count in dissent]
 
-    def _run_again(self) -> Attempt:
+    def run_again(self) -> Attempt:
         step = self._log.current
         assert step is not None and step.own_values is not None
         if not self._collectives.any(step.has_edits_within):

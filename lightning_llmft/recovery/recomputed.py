@@ -1,0 +1,74 @@
+"""The answer to a region whose two forward passes differed: the window runs again until they agree.
+
+The passes are compared with each other, not with another attempt's, so noise in the backward pass has no say.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.consensus import Findings
+from lightning_llmft.engine.events import RecomputedAgain
+from lightning_llmft.engine.monitor import Attempt
+from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.measure.probes import Probes
+from lightning_llmft.recovery.executor import Executor
+from lightning_llmft.recovery.replay import Replay
+from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence
+from lightning_llmft.text import listed
+
+
+@dataclass(eq=False)
+class RecomputedRepair:
+    _loop: Loop
+    _sink: Sink
+    _probes: Probes
+    _attribution: FaultAttribution
+    _executor: Executor
+    _replay: Replay
+
+    @staticmethod
+    def is_due(findings: Findings) -> bool:
+        """Another severe alarm has an answer of its own, which also begins with a replay."""
+        alarm = findings.alarm
+        return findings.passes_differ and not (alarm and alarm.severe and alarm.kind != "recompute")
+
+    def run(self, first: Attempt, findings: Findings, prepare: Callable[[], None]) -> tuple[Attempt, Evidence | None]:
+        """Returns the last attempt, and the evidence against the device behind ``findings.alarm``, if there is any."""
+        collectives, check = self._loop.collectives, self._probes.recomputation
+        assert check is not None
+        attempts = [first]
+        prepare()
+        with self._executor.excursion():
+            while len(attempts) < MOST_ATTEMPTS:
+                attempts.append(last := self._replay.run_again())
+                if last.changed or not collectives.any(last.stats.differences):
+                    break
+        differences = first.stats.differences
+        if self._executor.moved_generators:  # the replays drew other numbers, so they prove nothing
+            check.stop_comparing({one.region for attempt in attempts for one in attempt.stats.differences})
+        gone = [one for one in differences if check.is_compared(one.region)]
+        if last.changed:
+            return last, None
+        alarm = findings.alarm if findings.alarm and findings.alarm.kind == "recompute" else None
+        if alarm is None:
+            self._say_repeated(collectives.union(one.region for one in gone))
+            return last, None
+        is_wrong = [any(one.is_beyond_round_off for one in attempt.stats.differences) for attempt in attempts]
+        is_faulty = any(one.is_beyond_round_off for one in gone)
+        is_faulty, never_agrees = collectives.broadcast((is_faulty, all(is_wrong)), alarm.rank or 0)
+        if not is_faulty:
+            return last, None
+        # Tensor-parallel ranks pass a fault on within the region, so only a rank that saw it alone is named.
+        ranks = [rank for rank, wrong in enumerate(collectives.gather(is_wrong[0])) if wrong]
+        self._attribution.note_ranks(ranks if len(ranks) == 1 else [])
+        stays = never_agrees and len(attempts) == MOST_ATTEMPTS
+        return last, Evidence(one_differs=not stays, no_two_agree=stays)
+
+    def _say_repeated(self, regions: list[str]) -> None:
+        if regions:
+            message = (
+                f"step {self._loop.step}: the two forward passes of {listed(regions)} differed, as round-off or the "
+                "recipe could make them. The step was run again, and no device is blamed."
+            )
+            self._sink.event(RecomputedAgain(regions, message=message))
