@@ -62,7 +62,8 @@ class OutputProbes:
         self._versions: list[int] = []
         self._layers: dict[str, Layer] = {}
         self._room = _MOST_HELD
-        self._scans: list[tuple[Pending[scan.Rows], int]] = []
+        self._scans: list[Pending[scan.Rows]] = []
+        self._adopted: list[tuple[int, list[str], Pending[scan.Rows]]] = []
         self._last_large: tuple[Callable[[], Tensor | None], int, Tensor | float] | None = None
         self._grouping: tuple[list[str], tuple[str, ...], np.ndarray, np.ndarray] | None = None
 
@@ -165,7 +166,7 @@ class OutputProbes:
                 self._drop_overwritten()
             if any(map(_is_wrapped, held)):
                 held = [UNMEASURABLE if _is_wrapped(output) else output for output in held]
-            self._scans.append((_PEAKS(held), len(held)))
+            self._scans.append(_PEAKS(held))
             self._held, self._versions, self._room = [], [], _MOST_HELD
 
     def _drop_overwritten(self) -> None:
@@ -178,9 +179,17 @@ class OutputProbes:
 
     def adopt(self, names: list[str], rows: Pending[scan.Rows]) -> None:
         """A region's scan, whose first rows are these layers' outputs."""
-        self._scan_held()
-        self._calls += names
-        self._scans.append((rows, len(names)))
+        self._adopted.append((len(self._calls), names, rows))
+
+    def _with_adopted(self, peaks: np.ndarray, measurable: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+        calls = self._calls.copy()
+        for place, names, _ in reversed(self._adopted):
+            calls[place:place] = names
+        places = np.repeat([place for place, _, _ in self._adopted], [len(names) for _, names, _ in self._adopted])
+        parts = [(pending.result(), len(names)) for _, names, pending in self._adopted]
+        peaks = np.insert(peaks, places, np.concatenate([rows.peaks[:count] for rows, count in parts]))
+        measurable = np.insert(measurable, places, np.concatenate([rows.measurable[:count] for rows, count in parts]))
+        return calls, peaks, measurable
 
     def attach(self) -> None:
         self._attached = self._probes
@@ -199,17 +208,19 @@ class OutputProbes:
 
     def clear(self) -> None:
         self._calls, self._held, self._room, self._scans, self._last_large = [], [], _MOST_HELD, [], None
-        self._known_peaks, self._versions = {}, []
+        self._known_peaks, self._versions, self._adopted = {}, [], []
 
     def read(self) -> Series:
         """Over all calls since ``clear``, in the order of each layer's first."""
         self._scan_held()
-        scans, calls = [(pending.result(), count) for pending, count in self._scans], self._calls
-        if not scans:
+        if not (self._scans or self._adopted):
             return Series((), np.zeros(0))
-        peaks = np.concatenate([rows.peaks[:count] for rows, count in scans])
-        measurable = np.concatenate([rows.measurable[:count] for rows, count in scans])
+        scans, calls = [pending.result() for pending in self._scans], self._calls
+        peaks = np.concatenate([np.zeros(0), *(rows.peaks for rows in scans)])
+        measurable = np.concatenate([np.zeros(0, bool), *(rows.measurable for rows in scans)])
         peaks[list(self._known_peaks)] = list(self._known_peaks.values())
+        if self._adopted:
+            calls, peaks, measurable = self._with_adopted(peaks, measurable)
         if not measurable.all():
             kept = np.flatnonzero(measurable)
             peaks, calls = peaks[kept], [calls[at] for at in kept]

@@ -66,6 +66,7 @@ class RegionPass:
             output stands for, or what a reentrant region returned.
         products: The layers whose row sums were checked.
         tail: The layers that returned after the last tensor was saved.
+        outer: The pass over the region around this one, which holds the layers' outputs too.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class RegionPass:
         self._scans: list[Pending[scan.Rows]] = []
         self._interrupted = running.get(get_ident())
         # A second pass is no part of whichever pass asked for a gradient.
-        self._outer = None if first else self._interrupted
+        self.outer = None if first else self._interrupted
         running[get_ident()] = self
 
     def call(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,7 +116,7 @@ class RegionPass:
             holder._room -= count
             if holder._room < 0:
                 holder._scan([])
-            holder = holder._outer
+            holder = holder.outer
         return output
 
     def save(self, tensor: Tensor) -> None:
@@ -171,7 +172,7 @@ class RegionPass:
             self._running[get_ident()] = self._interrupted
         else:
             self._running.pop(get_ident(), None)
-        self._interrupted = self._outer = None
+        self._interrupted = None
 
     @torch.compiler.disable
     def _scan(self, others: list[Tensor]) -> None:

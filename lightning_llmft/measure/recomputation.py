@@ -26,6 +26,8 @@ from lightning_llmft.pytorch.graphs import next_node_number, routes_after_scatte
 
 # Round-off stays within this many times a type's epsilon, and within the floor, since sums cancel.
 _MARGIN, _FLOOR = 8.0, 1e-4
+# What the scan's own sums, in single precision, may be off by.
+_SUMMING = 1e-5
 # Row sums never agree to the bit. Beyond this share of round-off's bound they are worth a replay.
 _ROW_SUM_DOUBT = 0.4
 # A region that differs at one tensor in this many attempts in a row does so by itself.
@@ -154,11 +156,13 @@ class Recomputation:
         if not self._pairs:
             return ()
         found: dict[_Region, dict[_Place, _Grade]] = defaultdict(dict)
-        for first, second in self._pairs:
+        compared = [(first, self._compare(first, first.rows(), second)) for first, second in self._pairs]
+        # A region within one that differs may get other inputs for its second pass.
+        differing = {first for first, outcome in compared if outcome}
+        for first, own in compared:
             assert first.region is not None
-            rows = first.rows()
-            outcomes = [(first.region, self._compare(first, rows, second))] if first.region.is_compared else []
-            for region, outcome in outcomes + self._check_products(first, rows):
+            is_judged = first.region.is_compared and first.outer not in differing
+            for region, outcome in [(first.region, own)] * is_judged + self._check_products(first, first.rows()):
                 places = found[region]
                 if outcome:
                     places[outcome[0]] = max(outcome[1], places.get(outcome[0], outcome[1]))
@@ -281,8 +285,8 @@ def _is_round_off(rows: Rows, at: int, again: Rows, other: int, bound: float) ->
         return math.isfinite(mine[1]) == math.isfinite(theirs[1])
     squares, peak = max(mine[1], theirs[1]), max(mine[2], theirs[2])
     norm = math.sqrt(squares)
-    # Independent errors add up as a norm does. The floor also covers the scan's own sums, in single precision.
-    allowed = bound * norm + _FLOOR * abs(mine[0]), bound * norm * peak + _FLOOR * squares, bound * peak
+    # Independent errors add up as a norm does.
+    allowed = bound * norm + _SUMMING * abs(mine[0]), bound * norm * peak + _SUMMING * squares, bound * peak
     return all(abs(one - two) <= most for one, two, most in zip(mine, theirs, allowed, strict=True))
 
 

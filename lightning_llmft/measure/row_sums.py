@@ -24,8 +24,8 @@ def row_sum_errors(module: nn.Module, inputs: object, output: Tensor) -> list[Te
     with torch.no_grad(), torch._C._DisableAutocast():
         dtype = inputs.dtype
         sums = weight.sum(0 if isinstance(module, nn.Linear) else 1)
-        errors = torch.mv(inputs.reshape(-1, len(sums)), sums if sums.dtype == dtype else sums.to(dtype))
-        errors = output.sum(-1, dtype=torch.promote_types(dtype, torch.float32)).view(-1).sub_(errors)
+        errors = torch.mv(inputs.reshape(-1, len(sums)), sums.to(dtype))
+        errors = output.sum(-1, dtype=dtype if dtype == torch.float64 else torch.float32).view(-1).sub_(errors)
         if bias is not None:
             errors -= bias.sum()
         return [errors, torch.linalg.vector_norm(output, dim=-1)]

@@ -27,6 +27,9 @@ class RecomputedRepair:
     _executor: Executor
     _replay: Replay
 
+    def __post_init__(self) -> None:
+        self._recipes_generators: set[str] = set()
+
     @staticmethod
     def is_due(findings: Findings) -> bool:
         """Another severe alarm has an answer of its own, which also begins with a replay."""
@@ -37,7 +40,8 @@ class RecomputedRepair:
         """Returns the last attempt, and the evidence against the device behind ``findings.alarm``, if there is any."""
         collectives, check = self._loop.collectives, self._probes.recomputation
         assert check is not None
-        attempts = [first]
+        # The self-test lets a private generator pass only if it leaves the forward pass alone.
+        attempts, harmless = [first], set(self._executor.moved_generators) - self._recipes_generators
         prepare()
         with self._executor.excursion():
             while len(attempts) < MOST_ATTEMPTS:
@@ -45,7 +49,8 @@ class RecomputedRepair:
                 if last.changed or not collectives.any(last.stats.differences):
                     break
         differences = first.stats.differences
-        if self._executor.moved_generators:  # the replays drew other numbers, so they prove nothing
+        if moved := set(self._executor.moved_generators) - harmless:  # the replays drew other numbers
+            self._recipes_generators |= moved
             check.stop_comparing({one.region for attempt in attempts for one in attempt.stats.differences})
         gone = [one for one in differences if check.is_compared(one.region)]
         if last.changed:

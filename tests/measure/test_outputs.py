@@ -92,3 +92,17 @@ def test_an_output_is_measured_before_the_next_layer_overwrites_it():
         probes.detach()
         assert probes.read().by_name() == {"0": 2 * size, "1": 0}
         probes.clear()
+
+
+def test_an_output_that_is_first_overwritten_in_a_later_pass_is_never_measured_late():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.ReLU())
+    nn.init.constant_(model[0].weight, -2)
+    probes, found = probed(model), []
+    for size in (1.0, 3.0, 5.0):
+        probes.attach()
+        model(torch.full((1,), size))
+        probes.detach()
+        found.append(probes.read().by_name().get("0"))
+        probes.clear()
+        model[1].inplace = True
+    assert found == [2, None, 10]
