@@ -8,6 +8,7 @@ import numpy as np
 from lightning_llmft.detection.features import Features
 from lightning_llmft.detection.scoring import is_extreme
 from lightning_llmft.engine.attribution import FaultAttribution, by_name
+from lightning_llmft.engine.events import Event
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.replicas import Replicas
@@ -34,6 +35,7 @@ class _Tally(NamedTuple):
     bad_steps: float = 0
     gradient_bound: float = 0
     check_cost: float = 0
+    differences: float = 0
 
 
 class _Report(NamedTuple):
@@ -45,6 +47,7 @@ class _Report(NamedTuple):
     is_origin: bool
     notices: list[Alarm]
     wrong_results: list[WrongResult]
+    events: list[Event]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Findings:
         wrong_results: Of operators, by rank.
         snapshots: How many ranks hold a snapshot that is not confirmed yet.
         cut_off: Whether some rank's new snapshot makes the older one useless.
+        passes_differ: Whether the two forward passes of some rank's checkpointed region do, by however little.
     """
 
     changed: list[str] = field(default_factory=list)
@@ -72,6 +76,7 @@ class Findings:
     snapshots: int = 0
     cut_off: bool = False
     wrong_results: dict[int, list[WrongResult]] = field(default_factory=dict)
+    passes_differ: bool = False
 
     @property
     def concern_state(self) -> bool:
@@ -127,9 +132,9 @@ class Consensus:
         if stats and not alarm:
             alarm = monitor.suspect_reduced(self._loop.step, stats)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
-        late, wrong = monitor.late_alarm(), monitor.wrong_results()
+        late, wrong, events = monitor.late_alarm(), monitor.wrong_results(), monitor.take_events()
         own = _Tally(
-            found=bool(changed or late or alarm or self.failure or self._notices or wrong),
+            found=bool(changed or late or alarm or self.failure or self._notices or wrong or events),
             check_cost=monitor.sampling.cost,
             digest=self.replicas.digest(),
             snapshots=snapshot,
@@ -151,12 +156,14 @@ class Consensus:
             job = JobStats(loss, not tally.bad_losses, not tally.bad_steps, tally.gradient_bound)
             stats = replace(stats, job=job)
         findings = Findings(stats=stats, features=features, snapshots=int(tally.snapshots), cut_off=tally.cut_offs > 0)
+        if tally.differences:
+            findings = replace(findings, passes_differ=True)
         if (tally.found or tally.digest) and not self._verifier.is_complete:
             # Whatever was found may come from a frozen tensor that is waiting for its turn.
             changed += self._verifier.start_check().result()
         if tally.found or tally.digest:
             extreme = bool(features and is_extreme(features.values))
-            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong)
+            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong, events)
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
             diverged = {name: ranks for name, ranks in self.replicas.compare().items() if name not in findings.changed}
@@ -171,6 +178,10 @@ class Consensus:
         notices = [self._seen_by(rank, alarm) for rank, report in enumerate(reports) for alarm in report.notices]
         for notice in notices if self._collectives.is_alone else notices[:1]:
             self._sink.alarm(notice, show=True)
+        events = [event for report in reports for event in report.events]
+        for at, event in enumerate(events):
+            if event not in events[:at]:
+                self._sink.event(event)
         # The reduce spreads a fault to every rank, so the one that made it speaks first.
         alarms = [
             ((report.is_origin, alarm.severe, alarm.score), self._seen_by(rank, alarm))
@@ -210,6 +221,7 @@ def _terms(stats: StepStats) -> dict[str, float]:
         "bad_losses": not stats.loss_is_finite,
         "bad_steps": not stats.is_finite,
         "gradient_bound": float(np.max(stats.sizes["grad_max"].values, initial=0)),
+        "differences": len(stats.differences),
     }
 
 

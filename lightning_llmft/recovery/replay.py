@@ -65,7 +65,7 @@ class Replay:
             # A replay that gives the same bits needs no check of its own. Under noise it would not show a mild fault.
             is_first_look = not (was_checked or tolerance.is_measured)
             checks.is_on = len(attempts) > 1 or (was_checked and tolerance.value > 0) or is_first_look
-            attempt = self._run_again()
+            attempt = self.run_again()
             checks.is_on = was_checked
             if attempt.changed:
                 return Vote(attempt, Evidence())
@@ -96,7 +96,7 @@ class Replay:
         self._sink.event(Outvoted(message=None if self._has_told_of_round_off else message))
         self._has_told_of_round_off = True
 
-    def _run_again(self) -> Attempt:
+    def run_again(self) -> Attempt:
         step = self._log.current
         assert step is not None and step.own_values is not None
         if not self._collectives.any(step.has_edits_within):
