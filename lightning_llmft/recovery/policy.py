@@ -24,6 +24,7 @@ from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.incidents import Incidents, unrepeated
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.state import PythonState
+from lightning_llmft.recovery.recomputed import RecomputedRepair
 from lightning_llmft.recovery.replay import Replay, self_test_failure
 from lightning_llmft.recovery.replica_edits import deliberate_edits, reconcile_edits
 from lightning_llmft.recovery.rollback import Outcome, Rollback
@@ -90,6 +91,9 @@ class RecoveryPolicy(AlarmPolicy):
         self._sampling, self._probes.operators.repairs = self._monitor.sampling, True
         # Of the current probation: whether it has had a second fault or a wrong operator, and its look-back.
         self._errs_often = self._has_looked_back = self._owes_look_back = False
+        self._recomputed = RecomputedRepair(
+            self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay
+        )
 
     # The run going forward.
 
@@ -209,6 +213,9 @@ class RecoveryPolicy(AlarmPolicy):
             inquiry.attempt = self._mend(findings) or inquiry.attempt
             return None
         assert findings.stats is not None
+        if self._recomputed.is_due(findings):
+            self._repair_recomputed(inquiry)
+            return None
         if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
             return Action.CONTINUE
         if self._probes.own:
@@ -228,12 +235,22 @@ class RecoveryPolicy(AlarmPolicy):
             inquiry.needs_cross_rank_test, inquiry.attempt = False, self._cross_rank.self_test() or inquiry.attempt
         if inquiry.attempt.changed:
             return None
+        if self._recomputed.is_due(inquiry.findings):
+            return None
         if (alarm := inquiry.findings.alarm) is None:
             return Action.CONTINUE
         action = self._explain_repeated(inquiry, alarm)
         if action is Action.CONTINUE and not is_faulty and alarm.kind != "matmul":
             self._conclude(inquiry.step, alarm.reason, vote.evidence)
         return action
+
+    def _repair_recomputed(self, inquiry: _Inquiry) -> None:
+        findings = inquiry.findings
+        inquiry.attempt, evidence = self._recomputed.run(inquiry.attempt, findings, self._find_start_of_step)
+        if evidence and findings.alarm:
+            inquiry.found_fault = True
+            self._sink.alarm(findings.alarm, show=False)
+            self._conclude(inquiry.step, findings.alarm.reason, evidence)
 
     def _count_votes(self, inquiry: _Inquiry, evidence: Evidence) -> bool:
         """Returns whether an attempt was faulty. The findings are then those of the attempt that is kept."""
