@@ -47,7 +47,8 @@ class Alarm:
         step: ``trainer.global_step`` before that step's update.
         score: How far the evidence is past the threshold, which lies at 1. Infinite for hard evidence.
         reason: The evidence, in words.
-        kind: ``non_finite``, ``checksum``, ``matmul``, ``statistics``, ``state_jump`` or ``sustained_rise``.
+        kind: ``non_finite``, ``checksum``, ``matmul``, ``statistics``, ``update``, ``state_jump`` or
+            ``sustained_rise``.
         severe: Whether healthy runs almost never look like this.
         drivers: For ``statistics``, the features that raised the score most, with their SHAP values.
         rank: In a job of several ranks, the one that saw it. That need not be the one at fault.

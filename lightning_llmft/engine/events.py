@@ -67,6 +67,12 @@ class SelfUpdating(Event):
 
 
 @dataclass(frozen=True)
+class UpdateUnchecked(Event):
+    tensors: list[str]
+    count: int
+
+
+@dataclass(frozen=True)
 class UntracedWrites(Event):
     pass
 

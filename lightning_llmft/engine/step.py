@@ -15,6 +15,7 @@ from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown
 from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
@@ -22,7 +23,7 @@ from lightning_llmft.measure.stats import StepStats
 
 @dataclass(eq=False)
 class Engine:
-    """A clean step scans the state twice, before and after its update, and waits for the device once."""
+    """A clean step scans the state before and after its update, bounds that update, and waits for the device once."""
 
     _loop: Loop
     _sink: Sink
@@ -33,6 +34,7 @@ class Engine:
     consensus: Consensus
     _between_steps: BetweenSteps
     policy: AlarmPolicy
+    updates: UpdateCheck
 
     def __post_init__(self) -> None:
         self.in_micro_batch = False
@@ -61,6 +63,7 @@ class Engine:
                 self._verify()
             self.policy.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
         self.in_micro_batch, self._step = True, self._loop.step
+        self.updates.watch()
         self._probes.attach()
 
     def _resume(self) -> None:
@@ -113,6 +116,7 @@ class Engine:
 
     def _accept_update(self, repeatable: bool) -> None:
         before, after = self._verifier.accepted, self._verifier.accept(complete=False)
+        self.updates.finish_live(self._step, after)
         self._count_step()
         if self._applied is None:
             return
@@ -121,9 +125,9 @@ class Engine:
             self._sink.count("scaler_overflows")
         self._monitor.note_update(self._step, before, after, self._applied)
         # Running that step again would undo any edit within it.
-        if not repeatable and (jump := self._monitor.late_alarm()):
-            self._monitor.dismiss(jump)
-            self._between_steps.announce(jump)
+        while not repeatable and (late := self._monitor.late_alarm()):
+            self._monitor.dismiss(late)
+            self._between_steps.announce(late)
         self._monitor.watch_loss(self._step, self._applied)
 
     def end_without_update(self) -> None:
@@ -189,6 +193,7 @@ class Engine:
 
     def close(self) -> None:
         self._probes.close()
+        self.updates.close()
         self._verifier.close()
         self.policy.close()
 

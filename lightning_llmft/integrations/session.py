@@ -12,10 +12,10 @@ from lightning_llmft.engine.between_steps import BetweenSteps
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Start
 from lightning_llmft.engine.health import Health
-from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, ReportOnly
 from lightning_llmft.engine.replicas import Replicas
 from lightning_llmft.engine.step import Engine
+from lightning_llmft.engine.updates import UpdateCheck, UpdateMonitor
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.integrations.host import Host
 from lightning_llmft.integrations.parts import DualRecoveryPart, Parts
@@ -38,6 +38,7 @@ from lightning_llmft.recovery.step_log import StepLog
 from lightning_llmft.recovery.stores import open_store
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME, Strikes
 from lightning_llmft.recovery.tolerance import ReplayTolerance
+from lightning_llmft.recovery.wrong_updates import UpdateReview
 from lightning_llmft.text import byte_size, counted
 
 
@@ -77,7 +78,8 @@ class Session:
         products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
         probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
         watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)
-        monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer)
+        updates = self._updates = UpdateCheck(loop, sink, verifier, is_on=bool(detector))
+        monitor = UpdateMonitor(loop, sink, probes, verifier, extractor._history, watch, scorer, updates)
         consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
         self._loop, self._probes = loop, probes
         # What every ``AlarmPolicy`` is made of.
@@ -90,7 +92,7 @@ class Session:
                 make_policy(self) if make_policy else ReportOnly(*self.basis, bool(detector and detector.stop_on_alarm))
             )
         between_steps = BetweenSteps(loop, sink, verifier, consensus)
-        engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy)
+        engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy, updates)
         exits.callback(engine.close)
         sink.event(self._start_event(policy))
         exits.callback(sink.finish)
@@ -102,7 +104,8 @@ class Session:
         python_state = PythonState(loop.state, loop.sources, track, loop.collectives.device)
         attributes = AttributeWatch(loop, sink, python_state)
         record = StepLog(loop, verifier, python_state, attributes), python_state, attributes
-        return Executor(loop, sink, self._probes, verifier, health, monitor, attribution, *record), *record
+        parts = loop, sink, self._probes, verifier, health, monitor, attribution
+        return Executor(*parts, *record, self._updates), *record
 
     def _recovery(self, asked: DualRecoveryPart, exits: ExitStack) -> RecoveryPolicy:
         loop, sink, verifier, health, monitor, _, attribution = self.basis
@@ -135,7 +138,9 @@ class Session:
             tolerance,
             executor,
             Replay(loop, *repeating),
-            Rollback(loop, sink, verifier, *repeating, loop.checkpoints),
+            Rollback(
+                loop, sink, verifier, *repeating, loop.checkpoints, UpdateReview(loop, sink, self._updates, tolerance)
+            ),
             CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
             Incidents(collectives, verifier, attribution, strikes),
             lambda: ReportOnly(*self.basis),
@@ -153,6 +158,7 @@ class Session:
             message = f"on each of {ranks:,} ranks ({loop.parallelism.name}), {message}"
         if outputs.unprobed:
             message += f" {counted(outputs.unprobed, 'compiled or fused layer')} left unprobed, to keep their bits."
+        message += f" {self._updates.coverage}"
         return Start(gradients, len(outputs.names), policy.recovers, size, ranks, message=f"{message} {notice}")
 
 

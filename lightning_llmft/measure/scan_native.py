@@ -34,7 +34,7 @@ KIND_OF |= {torch.bool: 0, torch.uint8: 0, torch.uint16: 1, torch.uint32: 2, tor
 _GETTERS = "layout dtype device_type device_index dim storage_offset storage_size sizes strides data_ptr"
 _USUAL_DIMENSIONS = 3
 _handle = attrgetter("_cdata")
-_memory: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
+memory_of: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 # OpenMP's threads do not survive a fork, and a child that calls for them hangs.
 _forks: list[None] = []
 if hasattr(os, "register_at_fork"):
@@ -73,7 +73,7 @@ def library() -> ctypes.CDLL | None:
         kinds[code.value] = kind
     pointer, long = ctypes.c_void_p, ctypes.c_int64
     addresses = (pointer * len(getters))(*(ctypes.cast(getter, pointer) for getter in getters))
-    loaded.llmft_start(addresses, _memory(kinds), _memory(float8_values()))
+    loaded.llmft_start(addresses, memory_of(kinds), memory_of(float8_values()))
     loaded.llmft_describe.argtypes, loaded.llmft_describe.restype = [pointer, pointer, long, pointer, long], _Summary
     loaded.llmft_scan.argtypes = [pointer, long, long, ctypes.c_int, ctypes.c_int, pointer]
     loaded.llmft_peak.argtypes, loaded.llmft_peak.restype = [pointer, ctypes.c_int], ctypes.c_double
@@ -90,7 +90,7 @@ def describe(
         others = struct.pack(f"{count}P", *map(getattr, partners, repeat("_cdata"), repeat(0))) if partners else None
     while True:
         table = np.empty((count, SHAPE + 3 * room), np.int64)
-        summary = loaded.llmft_describe(own, others, count, _memory(table), room)
+        summary = loaded.llmft_describe(own, others, count, memory_of(table), room)
         if not summary.is_usual:
             return None
         if summary.dimensions <= room:
@@ -102,11 +102,14 @@ def scan(loaded: ctypes.CDLL, table: np.ndarray, wanted: Wanted) -> np.ndarray:
     """The reference's five numbers, in a column for each tensor."""
     count, width = table.shape
     results = np.empty((5, count), np.int64)
-    threads = 1 if _forks else torch.get_num_threads()
-    loaded.llmft_scan(_memory(table), count, (width - SHAPE) // 3, wanted, threads, _memory(results))
+    loaded.llmft_scan(memory_of(table), count, (width - SHAPE) // 3, wanted, threads(), memory_of(results))
     return results
 
 
 def peak(loaded: ctypes.CDLL, tensor: Tensor) -> float | None:
-    found = loaded.llmft_peak(tensor._cdata, 1 if _forks else torch.get_num_threads())
+    found = loaded.llmft_peak(tensor._cdata, threads())
     return None if found < 0 else found
+
+
+def threads() -> int:
+    return 1 if _forks else torch.get_num_threads()

@@ -6,6 +6,7 @@ A sort is a pair of dtypes, dense or not. Each has a kernel of its own, so the c
 import functools
 import importlib
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -38,18 +39,28 @@ def scan(table: np.ndarray, device: torch.device, wanted: Wanted) -> Tensor | No
     chunks = (table[:, COUNT] * _SIZES[table[:, KIND]] + (CHUNK_BYTES - 1)) // CHUNK_BYTES
     ends = chunks.cumsum()
     table[:, FIRST], table[:, END], table[:, ORIGIN] = ends - chunks, ends, order
-    uploaded = _upload(table, device)
+    uploaded = upload(table, device)
     partials = torch.empty(5 * int(ends[-1]) + 1, dtype=torch.int64, device=device)
     results = torch.empty(5, count, dtype=torch.int64, device=device)
     arrays, low = (uploaded, partials, _float8_values(device)), 0
+    launches: list[tuple[Any, ...]] = []
+    while low < count:
+        high = int(sorts.searchsorted(sorts[low], "right"))
+        if programs := int(ends[high - 1] - table[low, FIRST]):
+            launches.append(("scan_chunks", programs, *arrays, width, low, high, *constants(int(sorts[low])), *flags))
+        low = high
+    launches.append(("add_chunks", count, uploaded, partials, results, width))
+    return results if launch_all(launches, device) else None
+
+
+def launch_all(launches: Iterable[tuple[Any, ...]], device: torch.device) -> bool:
+    """Each is a kernel's name, its number of programs and its arguments. Returns whether Triton works."""
+    if _failures:
+        return False
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            while low < count:
-                high = int(sorts.searchsorted(sorts[low], "right"))
-                if programs := int(ends[high - 1] - table[low, FIRST]):
-                    _launch("scan_chunks", programs, *arrays, width, low, high, *constants(int(sorts[low])), *flags)
-                low = high
-            _launch("add_chunks", count, uploaded, partials, results, width)
+            for launch in launches:
+                _launch(*launch)
     except Exception as error:  # its import, its compilers and its launcher's build each raise their own
         _failures.append(repr(error))
         warnings.warn(
@@ -58,8 +69,8 @@ def scan(table: np.ndarray, device: torch.device, wanted: Wanted) -> Tensor | No
             LLMFTWarning,
             stacklevel=2,
         )
-        return None
-    return results
+        return False
+    return True
 
 
 def _sorts(table: np.ndarray, peaks: bool, moments: bool) -> np.ndarray:
@@ -76,10 +87,12 @@ def constants(sort: int) -> tuple[int, int, int, int, bool]:
 
 
 def _launch(kernel: str, programs: int, *arguments: Any) -> None:
-    getattr(importlib.import_module("lightning_llmft.measure.scan_kernels"), kernel)[(programs,)](*arguments)
+    module, _, name = kernel.rpartition(".")
+    kernels = importlib.import_module(f"lightning_llmft.measure.{module or 'scan_kernels'}")
+    getattr(kernels, name)[(programs,)](*arguments)
 
 
-def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy from memory that is not pinned would wait for the device."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
@@ -87,4 +100,4 @@ def _upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 @functools.cache
 def _float8_values(device: torch.device) -> Tensor:
-    return _upload(scan_native.float8_values(), device)
+    return upload(scan_native.float8_values(), device)

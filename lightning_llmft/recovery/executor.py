@@ -11,6 +11,7 @@ from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.ports import Sink
+from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.probes import Probes
@@ -48,6 +49,7 @@ class Executor:
     _log: StepLog
     _python_state: PythonState
     _attributes: AttributeWatch
+    _updates: UpdateCheck
 
     def __post_init__(self) -> None:
         self.moved_generators: list[str] = []
@@ -98,13 +100,15 @@ class Executor:
     def past(self, steps: list[Step], *, to_the_end: bool = False) -> Trace:
         """Runs ``steps`` with their updates. The tensors must be as they were before the first."""
         trace = Trace(self._loop.collectives)
-        self._verifier.accept()
+        trace.start = self._verifier.accept()
         for step in steps:
+            self._updates.watch()
             attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
             if step.skipped:
                 self.discard(step)
             step.own_values = None
             trace.results.append((attempt.stats, self._verifier.accept()))
+            trace.updates.append(self._updates.finish(trace.results[-1][1]))
             self._sink.count("rerun_steps")
             trace.damaged = attempt.changed
             was_finite = step.stats and step.stats.is_finite

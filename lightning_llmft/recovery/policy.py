@@ -1,5 +1,6 @@
 """The closed loop: from an alarm to a verdict, and from the verdict to an action."""
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -350,17 +351,24 @@ class RecoveryPolicy(AlarmPolicy):
 
     def _follow_up(self, alarm: Alarm) -> Attempt | None:
         """Answers an alarm about steps whose updates are already applied."""
+        if alarm.kind == "update":
+            return self._redo_update(alarm)
         finite = self._collectives.all(
             all(np.isfinite(series.values).all() for series in self._verifier.accepted.sizes.result().values())
         )
         finite = finite or alarm.kind != "state_jump" or np.isfinite(alarm.score)
-        # With noise, past steps never come out the same. Only an absurd value is evidence enough to go back.
-        comparable = not self._tolerance.is_present or (alarm.kind == "state_jump" and alarm.score > 1e3)
+        # With noise, past steps never come out the same. Only a jump can be told from that.
+        comparable = not self._tolerance.is_present or alarm.kind == "state_jump"
         start = self._unexamined_since() if comparable else None
         self._sink.alarm(alarm, show=start is None and finite)
         outcome = self._examine(alarm) if start else None
         if (outcome and outcome.wrong_since is None) or (not outcome and not finite):
             self._conclude(alarm.step, alarm.reason, Evidence(state_is_finite=bool(finite)), outcome)
+        return outcome.attempt if outcome else None
+
+    def _redo_update(self, alarm: Alarm) -> Attempt | None:
+        examine = functools.partial(self._examine_from, seen_at=alarm.step, reason=alarm.reason)
+        outcome = self._rollback.updates.follow_up(alarm, self.snapshots, examine)
         return outcome.attempt if outcome else None
 
     def _unexamined_since(self) -> Snapshot | None:

@@ -26,6 +26,7 @@ from lightning_llmft.recovery.step_log import Step, StepLog
 from lightning_llmft.recovery.tolerance import ReplayTolerance
 from lightning_llmft.recovery.trace import Trace
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, MOST_ROLLBACKS_IN_A_ROW, Evidence
+from lightning_llmft.recovery.wrong_updates import Proof, UpdateReview
 from lightning_llmft.text import listed
 
 # However the faults fall, one step gets no more restores than this.
@@ -73,6 +74,7 @@ class Rollback:
     _executor: Executor
     _tolerance: ReplayTolerance
     _checkpoints: SavedCheckpoints
+    updates: UpdateReview
 
     def __post_init__(self) -> None:
         self._collectives = self._loop.collectives
@@ -131,20 +133,24 @@ class Rollback:
                 damaged = trace.damaged
                 _note(outcome, state_is_wrong=True)
                 continue
+            proof = self.updates.proof_in(steps, trace)
+            self._attribution.note_ranks(proof.ranks if proof else [])
             self._find_culprit(steps, trace)
-            if not self._is_confirmed(outcome, steps, trace, others):
+            if not self._is_confirmed(outcome, steps, trace, others, proof):
                 damaged = []
                 continue
             record = Trace.recorded(self._collectives, steps)
             index = None if self._tolerance.is_present else trace.first_difference(record)
-            if index is not None and not outcome.was_found_late and not record.is_worse_than(trace):
+            if proof:
+                index = proof.at if index is None else index
+            elif index is not None and not outcome.was_found_late and not record.is_worse_than(trace):
                 outcome.unexplained = steps[index].number
                 if present and not outcome.evidence.state_is_wrong and self._go_back_to(present, outcome):
                     return None
             if index is not None and (spoilt := self._spoilt_edits(outcome, steps, trace)):
                 outcome.spoilt_edits, outcome.wrong_since = spoilt, steps[index].number
                 return _note(outcome, state_is_wrong=True, state_is_restorable=False)
-            self._adopt_results(outcome, steps, trace)
+            self._adopt_results(outcome, steps, trace, proof)
             damaged = self._redo_window(outcome, damaged, sums_when_damaged)
             if not damaged:
                 self._health.arrive()
@@ -211,10 +217,12 @@ class Rollback:
             return snapshot
         return None
 
-    def _is_confirmed(self, outcome: Outcome, steps: list[Step], trace: Trace, others: list[Trace | None]) -> bool:
+    def _is_confirmed(
+        self, outcome: Outcome, steps: list[Step], trace: Trace, others: list[Trace | None], proof: Proof | None
+    ) -> bool:
         """Whether to believe ``trace``. If not, it joins ``others``."""
         record = Trace.recorded(self._collectives, steps)
-        if trace.turned_non_finite:
+        if trace.turned_non_finite or self.updates.is_faulty(steps, trace):
             others.append(None)
             return False
         if self._tolerance.is_present:
@@ -225,7 +233,7 @@ class Rollback:
         if (index := trace.first_difference(record)) is None:
             return True
         now, then = trace.excess_over(record, index), record.excess_over(trace, index)
-        from_the_start = index == 0 and not outcome.was_found_late
+        from_the_start = index == 0 and not outcome.was_found_late and not (proof and proof.at == 0)
         if now > max(then, _INFLATED) and from_the_start:
             # A stuck fault repeats itself, so agreement between two passes would prove nothing.
             others.append(None)
@@ -248,13 +256,15 @@ class Rollback:
         plausible = all(other and other.first_excess(record, _INFLATED_DESPITE_NOISE) is None for other in others)
         return plausible and self._tolerance.admit_unmeasured()
 
-    def _adopt_results(self, outcome: Outcome, steps: list[Step], trace: Trace) -> None:
+    def _adopt_results(self, outcome: Outcome, steps: list[Step], trace: Trace, proof: Proof | None) -> None:
         record = Trace.recorded(self._collectives, steps)
         index = (
             record.first_excess(trace, _INFLATED_DESPITE_NOISE)
             if self._tolerance.is_present
             else trace.first_difference(record)
         )
+        if proof and index is None:
+            index = proof.at
         if index is not None:
             outcome.wrong_since = steps[index].number
             _note(outcome, state_is_wrong=True)

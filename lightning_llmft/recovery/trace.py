@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lightning_llmft.engine.updates import UpdateResult
 from lightning_llmft.engine.verifier import StateChecksums, differing
+from lightning_llmft.measure.pending import Pending
 from lightning_llmft.measure.stats import Sizes, StepStats
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.recovery.step_log import Step
@@ -25,6 +27,8 @@ class Trace:
     results: list[tuple[StepStats, StateChecksums]] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     turned_non_finite: bool = False
+    start: StateChecksums | None = None
+    updates: list[Pending[UpdateResult]] = field(default_factory=list)
 
     @classmethod
     def recorded(cls, collectives: Collectives, steps: list[Step]) -> "Trace":

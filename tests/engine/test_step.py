@@ -13,10 +13,10 @@ from lightning_llmft.engine.between_steps import BetweenSteps
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Edit, Stop
 from lightning_llmft.engine.health import Health, StateHealth
-from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import ReportOnly
 from lightning_llmft.engine.replicas import Replicas
 from lightning_llmft.engine.step import Engine
+from lightning_llmft.engine.updates import UpdateCheck, UpdateMonitor
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.probes import Probes
@@ -38,11 +38,14 @@ class PlainLoop:
         self.step, self.alarms, self.events, self.counts, self.saves = 0, [], [], Counter(), 0
         verifier, probes = StateVerifier(self.state, (), with_checksums=True), Probes(self.state, self.parallelism)
         health, attribution, extractor = Health(), FaultAttribution(self), FeatureExtractor()
-        monitor = Monitor(self, self, probes, verifier, extractor._history, RiseWatch(), extractor._scorer)
+        updates = UpdateCheck(self, self, verifier)
+        monitor = UpdateMonitor(
+            self, self, probes, verifier, extractor._history, RiseWatch(), extractor._scorer, updates
+        )
         consensus = Consensus(self, self, verifier, monitor, attribution, Replicas(self, self, verifier))
         policy = ReportOnly(self, self, verifier, health, monitor, consensus, attribution, stop_on_alarm)
         between = BetweenSteps(self, self, verifier, consensus)
-        self.engine = Engine(self, self, probes, verifier, health, monitor, consensus, between, policy)
+        self.engine = Engine(self, self, probes, verifier, health, monitor, consensus, between, policy, updates)
 
     def train(self, steps=1, window=1, scale=1.0, user_code=None):
         for number in list(range(window)) * steps:

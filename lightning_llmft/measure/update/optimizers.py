@@ -1,0 +1,51 @@
+"""Which optimizers are known to compute what PyTorch's own do."""
+
+import inspect
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_llmft.measure.index import TensorIndex
+from lightning_llmft.pytorch.shards import are_plain, is_distributed, local
+
+# Their steps read nothing but weights, gradients, settings and state, and treat each weight by itself.
+_ELEMENTWISE = ("Adam", "SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_BY_MATRIX = ("Adafactor", "Muon")
+_NAMES = {inspect.unwrap(getattr(torch.optim, name).step): name for name in (*_ELEMENTWISE, *_BY_MATRIX)}
+
+
+def algorithm_of(optimizer: Optimizer) -> str | None:
+    """``Adam`` for AdamW too. None unless its class has the step of one of PyTorch's, and adds nothing to it."""
+    kind = type(optimizer)
+    name = _NAMES.get(inspect.unwrap(kind.step))
+    if name is None or kind._init_group is not getattr(torch.optim, name)._init_group:  # type: ignore[attr-defined]
+        return None
+    # A decorator that copies its function's attributes would pass for PyTorch's own.
+    step: Any = kind.step
+    while step is not None and _is_pytorchs(step):
+        step = getattr(step, "__wrapped__", None)
+    return name if step is None and not optimizer.defaults.get("differentiable") else None
+
+
+def _is_pytorchs(function: Any) -> bool:
+    return inspect.isfunction(function) and Path(function.__code__.co_filename).is_relative_to(torch.__path__[0])
+
+
+def is_local(weight: Tensor, algorithm: str) -> bool:
+    """Whether this rank's part of a weight is updated from its own part of the gradient and the state alone."""
+    gradient = weight if weight.grad is None else weight.grad
+    if is_distributed(weight):
+        placements = getattr(weight, "placements", None), getattr(gradient, "placements", None)
+        if algorithm not in _ELEMENTWISE or placements[0] != placements[1]:
+            return False
+    return are_plain([local(weight), local(gradient)]) and gradient.layout == weight.layout == torch.strided
+
+
+def held_twice(index: TensorIndex) -> set[int]:
+    """The ids of weights that get more than one update in a step."""
+    holders = Counter(weight for _, weights in index.group_layout for weight in weights)
+    return {weight for weight, count in holders.items() if count > 1}
