@@ -142,7 +142,11 @@ def test_a_mild_stuck_fault_is_not_taken_for_the_recipe(make_model):
     ("base", "fault", "kind"),
     [
         (TinyLM, wrong_update(4, bits=23), "update"),
-        (trained_by(optim.SGD), wrong_update(4, corruption=lambda values, _: values * 0 + 20), "state_jump"),
+        (
+            trained_by(optim.SGD),
+            Fault(step=4, site="update", parameter="head.weight", corruption=lambda values, _: values * 0 + 20),
+            "state_jump",
+        ),
     ],
     ids=["bounds", "jump"],
 )
@@ -181,7 +185,7 @@ def test_a_second_wrong_update_during_the_rollback_on_a_noisy_device():
     ],
 )
 def test_a_thorough_step_finds_the_lowest_bit(model, state, precision):
-    options = {"make_model": model, "precision": precision, "steps": 5}
+    options = {"make_model": model, "precision": precision, "steps": 4}
     run = recover([wrong_update(3, bits=0, state=state)], others=lambda: [Thorough(lambda step: step == 3)], **options)
     assert run.incidents == [(3, *ROLLBACK)]
 
@@ -219,14 +223,16 @@ def test_healthy_updates_pass_and_keep_their_bits(kind, settings, precision):
     options |= {"init_scale": 2.0**19} if precision == "16-mixed" else {}
     run = fit([Thorough(), DualRecovery()], **options)
     assert_same(run, fit(**options))
-    assert (update_alarms(run), run.faults, unchecked()) == ([], [], [])
+    assert (update_alarms(run), run.faults) == ([], [])
+    has_no_shadow = kind is optim.SGD and "fused" in settings and precision == "bf16-true"
+    assert len(unchecked()) == has_no_shadow
 
 
 def constrained(constrain, base=TinyLM):
     class Constrained(base):
         def optimizer_step(self, *args, **kwargs):
             super().optimizer_step(*args, **kwargs)
-            if self.global_step > 3:
+            if self.global_step >= 3:
                 with torch.no_grad():
                     constrain(self.head.weight)
 

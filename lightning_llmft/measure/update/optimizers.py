@@ -45,6 +45,11 @@ def is_local(weight: Tensor, algorithm: str) -> bool:
     return are_plain([local(weight), local(gradient)]) and gradient.layout == weight.layout == torch.strided
 
 
+def repeats(weight: Tensor, group: dict[str, Any], algorithm: str) -> bool:
+    """On a CPU, PyTorch 2.13's fused SGD reads past the end of a momentum buffer of 16 bits."""
+    return not (algorithm == "SGD" and group.get("fused") and weight.is_cpu and weight.itemsize == 2)
+
+
 def held_twice(index: TensorIndex) -> set[int]:
     """The ids of weights that get more than one update in a step."""
     holders = Counter(weight for _, weights in index.group_layout for weight in weights)

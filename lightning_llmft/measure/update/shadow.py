@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_llmft.measure.index import TensorIndex
 from lightning_llmft.measure.pending import Pending
 from lightning_llmft.measure.scan import Rows, Scan
-from lightning_llmft.measure.update.optimizers import held_twice, is_local
+from lightning_llmft.measure.update.optimizers import held_twice, is_local, repeats
 from lightning_llmft.pytorch.shards import local
 
 # Of weights that are copied at once, with their gradients and state. A larger one is not split, since a kernel may
@@ -36,11 +36,9 @@ class ShadowUpdate:
         twice = held_twice(index)
         for group in optimizer.param_groups:
             weights: list[Tensor] = []
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    (weights if id(weight) not in twice and is_local(weight, algorithm) else self.left_out).append(
-                        weight
-                    )
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                is_fit = id(weight) not in twice and is_local(weight, algorithm) and repeats(weight, group, algorithm)
+                (weights if is_fit else self.left_out).append(weight)
             for some in _slices(weights):
                 try:
                     self._run(group, some)
