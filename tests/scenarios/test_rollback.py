@@ -32,6 +32,18 @@ from tests.support import (
 )
 
 
+class OwnAdamW(torch.optim.AdamW):
+    """Its updates have no bounds, since a step of its own may do anything."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Unbounded(TinyLM):
+    def optimizer(self):
+        return OwnAdamW(self.parameters(), lr=self.lr)
+
+
 def partly_frozen():
     model = TinyLM()
     model.embed.requires_grad_(False)
@@ -76,14 +88,14 @@ def test_past_steps_see_their_own_step_and_epoch():
 @pytest.mark.parametrize("step", [0, 8, 11])
 def test_a_wrong_update_is_found_by_its_jump(step, state):
     fault = Fault(step=step, site="update", parameter="head.weight", state=state, bits=30)
-    run = recover([fault], DualRecovery(snapshot_every=9), steps=12)
+    run = recover([fault], DualRecovery(snapshot_every=9), make_model=Unbounded, steps=12)
     assert run.incidents == [(step, "corrupt_state", "rollback")]
 
 
 def test_a_wrong_update_is_found_by_a_sustained_rise():
     # Sign flips leave every magnitude as it was. The loss alone shows them, after a newer snapshot.
     fault = Fault(step=44, site="update", parameter="norm.weight", bits="sign", count=32)
-    run = recover([fault], DualRecovery(snapshot_every=15), logs=False, steps=55)
+    run = recover([fault], DualRecovery(snapshot_every=15), logs=False, make_model=Unbounded, steps=55)
     assert run.faults == [(44, "corrupt_state", "rollback")]
     assert "sustained_rise" in [alarm.kind for alarm in run.alarms]
 
@@ -91,7 +103,9 @@ def test_a_wrong_update_is_found_by_a_sustained_rise():
 def test_a_checkpoint_of_a_step_that_proves_wrong_is_not_resumed():
     fault = Fault(step=44, site="update", parameter="norm.weight", bits="sign", count=32)
     saver = ModelCheckpoint("saved", every_n_train_steps=15, save_top_k=-1)
-    fit([FaultInjector([fault]), DualRecovery(snapshot_every=15), saver], steps=55, enable_checkpointing=True)
+    fit(
+        [FaultInjector([fault]), DualRecovery(snapshot_every=15), saver], Unbounded, steps=55, enable_checkpointing=True
+    )
     with pytest.warns(LLMFTWarning, match=r"step=45\.ckpt holds the results of a faulty step"):
         assert latest_checkpoint("saved").name.endswith("step=30.ckpt")
 
