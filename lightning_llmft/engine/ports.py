@@ -26,6 +26,9 @@ class Loop(Protocol):
 
     def loss_scale(self) -> Tensor | None: ...
 
+    def has_code_after_update(self) -> bool:
+        """Whether anything may write to a tensor, or move one, between the optimizer's step and the step's end."""
+
     def save_checkpoint(self) -> Path:
         """Saves the state as it stands, without asking the engine."""
 

@@ -63,7 +63,9 @@ class _Update:
     predictions: list[AdamPrediction]
     shadow: ShadowUpdate | None
     written: list[Tensor] = field(default_factory=list)
-    versions: list[int] | None = None
+    versions: list[int] = field(default_factory=list)
+    has_run: bool = False
+    is_watched: bool = False
 
 
 class UpdateCheck:
@@ -85,7 +87,7 @@ class UpdateCheck:
         self.thorough = False
         self._optimizers: list[Optimizer] = []
         self._algorithms: dict[Optimizer, str] = {}
-        self._hooks: list[UpdateHooks] = []
+        self._hooks: dict[Optimizer, UpdateHooks] = {}
         self._tensors: dict[Optimizer, list[AdamTensors]] = {}
         self._updates: dict[Optimizer, _Update] = {}
         self._reached: set[int] = set()
@@ -124,11 +126,11 @@ class UpdateCheck:
             self.close()
             self._optimizers = optimizers
             self._algorithms = {one: algorithm for one in optimizers if (algorithm := algorithm_of(one))}
-            self._hooks = [UpdateHooks(one, self._before, self._after) for one in self._algorithms]
+            self._hooks = {one: UpdateHooks(one, self._before, self._after) for one in self._algorithms}
             if (coverage := self._describe_coverage()) != self.coverage:
                 self.coverage, message = coverage, f"step {self._loop.step}: the optimizer has changed. {coverage}"
                 self._sink.event(UpdateUnchecked([], 0, message=message))
-        for hooks in self._hooks:
+        for hooks in self._hooks.values():
             hooks.move_inside()
 
     def _before(self, optimizer: Optimizer, is_compiled: bool) -> None:
@@ -154,6 +156,11 @@ class UpdateCheck:
         """From here on, what Python code writes is the recipe's doing."""
         if (update := self._updates.get(optimizer)) is None:
             return
+        update.has_run = True
+        is_new = any(prediction.creates_state for prediction in update.predictions)
+        if not (is_new or update.shadow or self._loop.has_code_after_update() or self._hooks[optimizer].is_followed()):
+            return
+        update.is_watched = True
         update.written = update.shadow.written() if update.shadow else []
         for prediction in update.predictions:
             update.written += prediction.written()
@@ -168,13 +175,13 @@ class UpdateCheck:
 
     def close(self) -> None:
         self._discard()
-        for hooks in self._hooks:
+        for hooks in self._hooks.values():
             hooks.remove()
-        self._optimizers, self._hooks, self._tensors = [], [], {}
+        self._optimizers, self._hooks, self._tensors = [], {}, {}
 
     def finish(self, after: StateChecksums) -> Pending[UpdateResult]:
         """Compares the state that has just been accepted, without a wait."""
-        updates, reached = [one for one in self._updates.values() if one.versions is not None], self._reached
+        updates, reached = [one for one in self._updates.values() if one.has_run], self._reached
         self._discard()
         if not updates:
             return ready(_NO_UPDATE)
@@ -182,8 +189,12 @@ class UpdateCheck:
         rewritten: list[Tensor] = []
         for update in updates:
             if (versions := versions_of(update.written)) != update.versions:
-                rewritten += compress(update.written, map(ne, versions, update.versions or ()))
-        compared = [prediction.compare(index) for update in updates for prediction in update.predictions]
+                rewritten += compress(update.written, map(ne, versions, update.versions))
+        compared = [
+            prediction.compare(index, may_have_moved=update.is_watched)
+            for update in updates
+            for prediction in update.predictions
+        ]
         shadows = [update.shadow for update in updates if update.shadow]
 
         def conclude(_: object) -> UpdateResult:

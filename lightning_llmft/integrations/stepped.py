@@ -306,6 +306,9 @@ class SteppedLoop:
     def has_hooks_between_steps(self) -> bool:
         return True
 
+    def has_code_after_update(self) -> bool:
+        return True
+
     def _user_code_follows(self) -> bool:
         return True
 

@@ -63,6 +63,9 @@ class PlainLoop:
     def loss_scale(self):
         return None
 
+    def has_code_after_update(self):
+        return False
+
     def save_checkpoint(self):
         self.saves += 1
         return "the checkpoint"

@@ -68,6 +68,10 @@ class LightningLoop(LightningHost):
         self._sources = LightningSources(trainer, self._user_code, self.state, self.parallelism)
         self.sources: Sources = self._sources
         self.checkpoints = SavedCheckpoints(writes_marks=self.collectives.rank == 0)
+        self._is_update_wrapped = bool(self.parallelism.fsdp1 or self.parallelism.fsdp2) or not all(
+            type(part).__module__.startswith(("lightning.", "pytorch_lightning."))
+            for part in (trainer.strategy, trainer.precision_plugin)
+        )
         self.is_reexecuting = False
         self._between_steps = True
         self._after_backward: AfterBackward
@@ -90,6 +94,9 @@ class LightningLoop(LightningHost):
 
     def has_hooks_between_steps(self) -> bool:
         return not self._trainer.lightning_module.automatic_optimization or self._user_code.runs_in(BATCH_HOOKS)
+
+    def has_code_after_update(self) -> bool:
+        return self._is_update_wrapped or self._user_code.runs_in(("optimizer_step",))
 
     def loss_scale(self) -> Tensor | None:
         return loss_scale(getattr(self._trainer.precision_plugin, "scaler", None), self.parallelism)

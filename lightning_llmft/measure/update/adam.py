@@ -51,6 +51,7 @@ class AdamTensors:
                 elif weight.requires_grad:
                     self.left_out.append(weight)
         self.roles, self.places = self._with_state(weights), np.array(places, np.int64)
+        self.lacks_state = any(step is ABSENT for step in self.roles[STEP])
         self.is_plain = are_plain(chain(*self.roles.values()))
         self.is_on_host = all(weight.is_cpu for weight in weights)
 
@@ -77,6 +78,7 @@ class AdamPrediction:
 
     Attributes:
         left_out: Those whose tensors do not fit together, so that they have no bounds.
+        creates_state: Whether it is the first update of some weight.
     """
 
     def __init__(self, tensors: AdamTensors, *, is_compiled: bool) -> None:
@@ -90,8 +92,8 @@ class AdamPrediction:
             fit = [is_local(weight, "Adam") for weight in self._roles[WEIGHT]]
             self.left_out += compress(self._roles[WEIGHT], map(not_, fit))
             gradients = self._keep(fit, gradients)
-        self._creates_state = any(map(is_, self._roles[STEP], repeat(ABSENT)))
-        if self._creates_state:  # unless user code has just done that
+        self.creates_state = tensors.lacks_state and any(map(is_, self._roles[STEP], repeat(ABSENT)))
+        if self.creates_state:  # unless user code has just done that
             self._roles = tensors.refreshed(self._roles) or self._roles
         if gradients:
             settings = [_settings(tensors, group, is_compiled) for group in tensors.groups]
@@ -110,18 +112,20 @@ class AdamPrediction:
 
     def written(self) -> list[Tensor]:
         """Just after the update."""
-        if self._creates_state:
+        if self.creates_state:
             self._roles = self._tensors.refreshed(self._roles) or self._roles
         return list(chain(*_parts(self._roles).values()))
 
-    def compare(self, index: TensorIndex) -> Pending[list[Tensor]] | None:
+    def compare(self, index: TensorIndex, *, may_have_moved: bool = True) -> Pending[list[Tensor]] | None:
         """The tensors that are out of their bounds. None if others have taken their places."""
         if self._bounds is None:
             return ready([])
         if index is not self._tensors.index and self._tensors.refreshed(self._roles) is None:
             return None
         parts = _parts(self._roles)
-        if (found := self._bounds.compare(self._local(parts))) is None:
+        if (
+            found := self._bounds.compare(self._local(parts), may_have_moved=may_have_moved or not self._is_plain)
+        ) is None:
             return None
         return found.then(lambda wrong: [parts[part][number] for number, part in zip(*wrong.nonzero(), strict=True)])
 

@@ -71,6 +71,7 @@ constexpr int64_t LANES = 4;
 #endif
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Unsigned __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 inline Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7FFFFFFF); }
@@ -85,8 +86,8 @@ inline Floats square_root(Floats values) {
 }
 
 inline Words ranks(Floats values, int32_t margin) {
-    Words bits = (Words)values, places = bits < 0 ? -(bits & 0x7FFFFFFF) : bits;
-    return (((places + margin) >> 15) + 1) >> 1;
+    Words bits = (Words)values, places = bits ^ (bits >> 31 & 0x7FFFFFFF);
+    return (Words)((Unsigned)places + uint32_t(0x8000 + margin)) >> 16;
 }
 
 inline int32_t total(Words lanes) {

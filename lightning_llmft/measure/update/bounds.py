@@ -37,7 +37,7 @@ class Bounds(Protocol):
 
     unfit: Sequence[int]
 
-    def compare(self, parts: Roles) -> Pending[np.ndarray] | None:
+    def compare(self, parts: Roles, *, may_have_moved: bool) -> Pending[np.ndarray] | None:
         """For each update, whether each part is out of its bounds. None if the tensors can no longer be read."""
 
 
@@ -71,11 +71,12 @@ class _TableBounds:
                 self._bounds.append(bounds_triton.predict(own, chunks, settings, device))
         self.is_complete = all(bounds is not None for bounds in self._bounds)
 
-    def compare(self, parts: Roles) -> Pending[np.ndarray] | None:
-        # Listed again, since code that ran after the update may have moved or freed a tensor.
-        if (listed := bounds_native.list_updates(parts, self._groups, self._table)) is None:
-            return None
-        table, wrong = listed[0], np.zeros((len(self._table), PARTS), np.int32)
+    def compare(self, parts: Roles, *, may_have_moved: bool) -> Pending[np.ndarray] | None:
+        table, wrong = self._table, np.zeros((len(self._table), PARTS), np.int32)
+        if may_have_moved:
+            if (listed := bounds_native.list_updates(parts, self._groups, table)) is None:
+                return None
+            table = listed[0]
         places, launched = [], []
         for place, bounds in zip(self._places, self._bounds, strict=True):
             own = table if isinstance(place, slice) else _part_of(table, place)[0]
@@ -107,7 +108,7 @@ class ReferenceBounds:
             elif gradient.numel():
                 self.unfit = [*self.unfit, number]
 
-    def compare(self, parts: Roles) -> Pending[np.ndarray] | None:
+    def compare(self, parts: Roles, *, may_have_moved: bool) -> Pending[np.ndarray] | None:
         found = {
             number: bounds_reference.compare(own, bounds)
             for number, (shape, bounds) in self._bounds.items()

@@ -53,7 +53,7 @@ def _load(update, start, end, ROLE: tl.constexpr, OWN_SORT: tl.constexpr):
 @triton.jit
 def _ranks(values, margin):
     bits = values.to(tl.int32, bitcast=True)
-    return (((tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) + margin) >> 15) + 1) >> 1
+    return ((bits ^ (bits >> 31 & 0x7FFFFFFF)) + 0x8000 + margin) >> 16
 
 
 @triton.jit

@@ -103,8 +103,7 @@ def compare(parts: Sequence[Tensor], bounds: Tensor) -> Tensor:
 
 def _ranks(values: Tensor, margin: int) -> Tensor:
     bits = values.view(torch.int32)
-    places = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits) + margin
-    return (places >> 15) + 1 >> 1
+    return ((bits ^ (bits >> 31 & 0x7FFFFFFF)) + (0x8000 + margin)) >> 16
 
 
 def _chunk_sums(ranks: Tensor) -> Tensor:

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.hooks import RemovableHandle
+
+from lightning_llmft.measure.update.optimizers import is_pytorchs
 
 
 class UpdateHooks:
@@ -23,6 +26,16 @@ class UpdateHooks:
         """Of the hooks that have been registered since."""
         _move(self._entry, last=True)
         _move(self._exit, last=False)
+
+    def is_followed(self) -> bool:
+        """Whether a hook, or a wrapper around this optimizer's step, may run code of the user's after the update."""
+        step = vars(self.optimizer).get("step")
+        while step is not None and is_pytorchs(step):  # a scheduler's
+            step = getattr(step, "__wrapped__", None)
+        hooks = (*self.optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values())
+        return step is not None or not all(
+            getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks
+        )
 
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A closure computes and clips the gradients within the step. ``args`` begins with the optimizer."""

@@ -1,8 +1,8 @@
 """Which optimizers are known to compute what PyTorch's own do."""
 
 import inspect
+import os
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lightning_llmft.pytorch.shards import are_plain, is_distributed, local
 # Their steps read nothing but weights, gradients, settings and state, and treat each weight by itself.
 _ELEMENTWISE = ("Adam", "SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 _BY_MATRIX = ("Adafactor", "Muon")
+_PYTORCH = torch.__path__[0] + os.sep
 _NAMES = {inspect.unwrap(getattr(torch.optim, name).step): name for name in (*_ELEMENTWISE, *_BY_MATRIX)}
 
 
@@ -26,13 +27,13 @@ def algorithm_of(optimizer: Optimizer) -> str | None:
         return None
     # A decorator that copies its function's attributes would pass for PyTorch's own.
     step: Any = kind.step
-    while step is not None and _is_pytorchs(step):
+    while step is not None and is_pytorchs(step):
         step = getattr(step, "__wrapped__", None)
     return name if step is None and not optimizer.defaults.get("differentiable") else None
 
 
-def _is_pytorchs(function: Any) -> bool:
-    return inspect.isfunction(function) and Path(function.__code__.co_filename).is_relative_to(torch.__path__[0])
+def is_pytorchs(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_filename.startswith(_PYTORCH)
 
 
 def is_local(weight: Tensor, algorithm: str) -> bool:
