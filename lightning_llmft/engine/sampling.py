@@ -108,7 +108,9 @@ class Sampling:
         elif not self.is_on_probation:
             self._unpriced = seconds
         if self._unpriced is not None and len(self._steps) >= _STEPS_TO_COMPARE:
-            cost, self._unpriced = (self._unpriced - median(self._passes)) / median(self._steps), None
+            passes, step = median(self._passes), median(self._steps)
+            # The update is applied to copies too, which takes at most twice the rest of the step.
+            cost, self._unpriced = (self._unpriced - passes + 2 * max(step - passes, 0)) / step, None
             # The first step also warms up every kernel.
             self._costs.append(max(cost if self._costs else min(cost, _ASSUMED_COST), _LEAST_COST))
             self.cost = median(self._costs) + self.replays

@@ -91,6 +91,7 @@ class Engine:
             self._read_late_edits()
             self._applied = self.policy.judge(attempt)
             self._between_steps.note_others_edits()
+            self.updates.thorough = self._probes.operators.is_on
         return self._applied is not None
 
     def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:
