@@ -25,10 +25,11 @@ from lightning_llmft.integrations.support import refusal
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.pytorch import checkpointing
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints
+from lightning_llmft.recovery.conclusions import RecoveryOptions
 from lightning_llmft.recovery.cross_rank import CrossRankCheck
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.incidents import Incidents
-from lightning_llmft.recovery.policy import RecoveryOptions, RecoveryPolicy
+from lightning_llmft.recovery.policy import RecoveryPolicy
 from lightning_llmft.recovery.ports import RepeatableLoop
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.state import PythonState, Sources
@@ -134,26 +135,25 @@ class Session:
         asked._loop = loop
         exits.callback(setattr, asked, "_loop", None)
         repeating = health, monitor, attribution, log, snapshots, executor, tolerance
+        updates = UpdateReview(loop, sink, self._updates, tolerance)
         return RecoveryPolicy(
             *self.basis,
             RecoveryOptions(
                 asked.audit_every, asked.probation, asked.max_skips, warn_only=asked.on_unrecoverable == "warn"
             ),
-            self._probes,
             python_state,
             attributes,
             log,
             snapshots,
-            SnapshotSchedule(loop, sink, verifier, log, snapshots, attributes, asked.snapshot_every),
-            tolerance,
             executor,
-            Replay(loop, sink, *repeating, self._probes.operators),
-            Rollback(
-                loop, sink, verifier, *repeating, loop.checkpoints, UpdateReview(loop, sink, self._updates, tolerance)
-            ),
-            CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
+            Rollback(loop, sink, verifier, *repeating, loop.checkpoints, updates),
             Incidents(collectives, verifier, attribution, strikes),
             lambda: ReportOnly(*self.basis),
+            SnapshotSchedule(loop, sink, verifier, log, snapshots, attributes, asked.snapshot_every),
+            tolerance,
+            self._probes,
+            Replay(loop, sink, *repeating, self._probes.operators),
+            CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
         )
 
     def _start_event(self, policy: AlarmPolicy) -> Start:

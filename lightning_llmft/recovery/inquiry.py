@@ -1,0 +1,231 @@
+"""The verdict on the open step: replays, until its gradients can be trusted or it is skipped."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lightning_llmft.engine.consensus import Findings
+from lightning_llmft.engine.monitor import Attempt, non_finite_alarm
+from lightning_llmft.measure.probes import Probes
+from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.records import BEYOND_ROUND_OFF, Action, Alarm
+from lightning_llmft.recovery.cross_rank import CrossRankCheck
+from lightning_llmft.recovery.recomputed import RecomputedRepair
+from lightning_llmft.recovery.replay import Replay
+from lightning_llmft.recovery.state_repair import StateRepair
+from lightning_llmft.recovery.verdict import Evidence
+from lightning_llmft.text import listed
+
+SKIP_WINDOW = 100
+# An output that is this many times its size in a replay was struck, whatever the gradients say.
+_STRUCK_OUTPUT = 100.0
+
+
+@dataclass
+class _Inquiry:
+    """Into one step. A rollback gives a new attempt, which is judged like the first, but for what is done once."""
+
+    step: int
+    attempt: Attempt
+    findings: Findings
+    is_audit: bool
+    needs_cross_rank_test: bool
+    is_reported: bool = False
+    has_asked_others: bool = False
+    has_examined_past: bool = False
+    found_fault: bool = False
+
+
+@dataclass(eq=False)
+class StepInquiry(StateRepair):
+    _probes: Probes
+    _replay: Replay
+    _cross_rank: CrossRankCheck
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
+        self._edits_recur, self._probes.operators.repairs = False, True
+        self._recomputed = RecomputedRepair(
+            self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay
+        )
+
+    def judge(self, attempt: Attempt) -> StepStats | None:
+        self._incidents.start_clock()
+        self.snapshots.finish_copies()
+        self._attributes.learn()
+        if self._sampling.is_checked and not self._sampling.replays:
+            checks = self._probes.operators
+            self._sampling.replays = self._collectives.any(checks.unseen or not checks.is_possible)
+        inquiry = _Inquiry(self._loop.step, attempt, Findings(), self._is_audit_due(), not self._tolerance.is_measured)
+        while True:
+            if (action := self._inquire(inquiry)) is None:
+                continue
+            if action is Action.SKIP or (redone := self._look_back()) is None:
+                break
+            inquiry.attempt, inquiry.is_audit = redone, True
+        findings, step = inquiry.findings, self._log.current
+        assert step is not None and findings.stats is not None and findings.features is not None
+        self._edits_recur = not self._collectives.is_alone and self._consensus.editing_ranks > 0
+        step.stats, step.skipped = replace(inquiry.attempt.stats, job=findings.stats.job), action is Action.SKIP
+        if step.skipped:
+            self._executor.discard(step)
+            return None
+        self._monitor.accept(inquiry.step, findings.features, step.stats)
+        if not inquiry.found_fault:
+            self._monitor.calibrate(inquiry.step, findings.features, step.stats, findings.alarm)
+        return step.stats
+
+    def _inquire(self, inquiry: _Inquiry) -> Action | None:
+        """One round. ``None`` if there is more to judge."""
+        findings = inquiry.findings = self._confer(inquiry.attempt)
+        inquiry.found_fault |= bool(findings.wrong_results)
+        if findings.concern_state:
+            inquiry.attempt = self._mend(findings) or inquiry.attempt
+            return None
+        assert findings.stats is not None
+        if self._recomputed.is_due(findings):
+            self._repair_recomputed(inquiry)
+            return None
+        if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
+            return Action.CONTINUE
+        if self._probes.own:
+            self._probes.own.watches_reduce = bool(findings.alarm)
+        if findings.alarm and not inquiry.is_reported:
+            self._sink.alarm(findings.alarm, show=False)
+            inquiry.is_reported = True
+        vote = self._replay.vote(inquiry.attempt, self._find_start_of_step)
+        inquiry.attempt = vote.attempt
+        if vote.attempt.changed:
+            return None
+        if vote.is_doubtful and self._options.probation and not self._tolerance.has_seen_round_off:
+            self._start_probation()
+        is_faulty = self._count_votes(inquiry, vote.evidence)
+        inquiry.found_fault |= is_faulty
+        if inquiry.needs_cross_rank_test and self._tolerance.is_measured:
+            inquiry.needs_cross_rank_test, inquiry.attempt = False, self._cross_rank.self_test() or inquiry.attempt
+        if inquiry.attempt.changed:
+            return None
+        if self._recomputed.is_due(inquiry.findings):
+            return None
+        if (alarm := inquiry.findings.alarm) is None:
+            return Action.CONTINUE
+        action = self._explain_repeated(inquiry, alarm)
+        if action is Action.CONTINUE and not is_faulty and alarm.kind != "matmul":
+            self._conclude(inquiry.step, alarm.reason, vote.evidence)
+        return action
+
+    def _repair_recomputed(self, inquiry: _Inquiry) -> None:
+        findings = inquiry.findings
+        inquiry.attempt, evidence = self._recomputed.run(inquiry.attempt, findings, self._find_start_of_step)
+        if evidence and findings.alarm:
+            inquiry.found_fault = True
+            self._sink.alarm(findings.alarm, show=False)
+            self._conclude(inquiry.step, findings.alarm.reason, evidence)
+
+    def _count_votes(self, inquiry: _Inquiry, evidence: Evidence) -> bool:
+        """Returns whether an attempt was faulty. The findings are then those of the attempt that is kept."""
+        suspect, alarm = inquiry.findings.stats, inquiry.findings.alarm
+        assert suspect is not None
+        if is_faulty := evidence.no_two_agree or evidence.one_differs:
+            if not alarm and not suspect.is_finite:  # it looked like a routine overflow
+                ranks = self._attribution.peek()
+                alarm = self._collectives.broadcast(non_finite_alarm(inquiry.step, suspect), ranks[0] if ranks else 0)
+                self._sink.alarm(alarm, show=False)
+            self._conclude(inquiry.step, alarm.reason if alarm else "a routine replay gave another result", evidence)
+        elif alarm and alarm.kind == "matmul":
+            # A wrong product need not reach the gradients: its token may have no label.
+            if is_faulty := not self._collectives.any(inquiry.attempt.stats.mismatches):
+                self._attribution.note_ranks([alarm.rank or 0])
+                self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True, is_proof=True))
+        elif alarm and (ranks := self._ranks_with_struck_output(suspect, inquiry.attempt.stats)):
+            is_faulty = True
+            self._attribution.note_ranks(ranks if len(ranks) == 1 else [])
+            self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True))
+        else:
+            return False
+        inquiry.findings = self._confer(inquiry.attempt)
+        return is_faulty
+
+    def _ranks_with_struck_output(self, first: StepStats, kept: StepStats) -> list[int]:
+        """A padded token passes nothing on to the gradients."""
+        theirs = kept.sizes["output_max"].by_name()
+        peaks = [(peak, theirs.get(name, 0.0)) for name, peak in first.sizes["output_max"].by_name().items()]
+        is_struck = any(0 < usual < math.inf and not peak <= _STRUCK_OUTPUT * usual for peak, usual in peaks)
+        return self._collectives.union([self._collectives.rank] * is_struck)
+
+    def _explain_repeated(self, inquiry: _Inquiry, alarm: Alarm) -> Action | None:
+        """An alarm that a replay raises too comes from the data, or from a stuck fault."""
+        if alarm.kind == "matmul":
+            self._settle_mismatch(alarm, inquiry.attempt.stats)
+            return Action.CONTINUE
+        if self._probes.own and self._link_is_wrong(inquiry):
+            self._attribution.clear()
+            self._conclude(alarm.step, alarm.reason, Evidence(link_is_wrong=True))
+        if alarm.severe and alarm.rank is not None and not inquiry.has_asked_others:
+            inquiry.has_asked_others, inquiry.attempt = True, self._ask_others(alarm) or inquiry.attempt
+            if inquiry.attempt.changed:
+                return None
+        is_extreme = alarm.kind == "non_finite" or inquiry.findings.is_extreme
+        if is_extreme and not inquiry.has_examined_past and not self._tolerance.is_present:
+            # A stuck fault also spoils steps that were healthy.
+            inquiry.has_examined_past = True
+            if (outcome := self._examine(alarm)) and outcome.attempt:
+                inquiry.attempt = outcome.attempt
+                return None
+        if alarm.kind == "non_finite":
+            self._skip(alarm, inquiry.attempt.stats)
+            return Action.SKIP
+        return Action.CONTINUE
+
+    def _link_is_wrong(self, inquiry: _Inquiry) -> bool:
+        stats = inquiry.findings.stats
+        assert stats is not None and stats.job is not None and self._probes.own is not None
+        bound = stats.job.gradient_bound * (stats.loss_scale or 1.0) * max(len(stats.losses), 1)
+        return self._collectives.any(stats.loss_is_finite and self._probes.own.reduce_exceeded(bound))
+
+    def _settle_mismatch(self, alarm: Alarm, stats: StepStats) -> None:
+        """A product missed its checksum in a replay too. No batch can cause that."""
+        if alarm.score > BEYOND_ROUND_OFF:
+            self._attribution.note_ranks([alarm.rank or 0])
+            self._conclude(alarm.step, alarm.reason, Evidence(product_stays_wrong=True))
+        assert self._probes.products is not None
+        self._probes.products.allow(list(stats.mismatches))
+
+    def _ask_others(self, alarm: Alarm) -> Attempt | None:
+        assert alarm.rank is not None
+        is_stuck, attempt = self._cross_rank.ask(alarm.rank)
+        if is_stuck:
+            self._attribution.note_ranks([alarm.rank])
+            self._conclude(alarm.step, alarm.reason, Evidence(others_disagree=True))
+        return attempt
+
+    def _find_start_of_step(self) -> None:
+        """An attribute that changed unnoticed is known only at the snapshot. Running from there recovers it."""
+        if self._collectives.any(self._attributes.learn_late()):
+            self._examine_from(None, self._loop.step, "earlier steps were run again for a replay")
+
+    def _skip(self, alarm: Alarm, stats: StepStats) -> None:
+        assert self._log.current is not None
+        labels = [micro_batch.label for micro_batch in self._log.current.micro_batches]
+        if len(labels) == len(stats.losses) and not np.isfinite(stats.losses).all():
+            labels = [label for label, loss in zip(labels, stats.losses, strict=True) if not np.isfinite(loss)]
+        labels = self._collectives.broadcast(labels, alarm.rank or 0)
+        self._skips.append(alarm.step)
+        recent = sum(step > alarm.step - SKIP_WINDOW for step in self._skips)
+        evidence = Evidence(step_is_finite=False, skips_left=recent <= self._options.max_skips)
+        reason = f"{alarm.reason} on {listed(labels)}"
+        if not evidence.skips_left:
+            reason += f", which makes {recent} such steps in the last {SKIP_WINDOW}, more than `max_skips`"
+        self._conclude(alarm.step, reason, evidence)
+
+    def _is_audit_due(self) -> bool:
+        every = self._options.audit_every
+        due = not self._tolerance.is_measured or (every is not None and self._loop.step % every == 0)
+        sampling = self._sampling
+        # Under noise, a replay shows next to nothing that the operator checks do not.
+        due |= sampling.is_on_probation and not self._tolerance.is_present
+        due |= sampling.is_checked and sampling.replays
+        return due and not self._tolerance.is_settling
