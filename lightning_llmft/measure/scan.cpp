@@ -335,6 +335,12 @@ extern "C" void llmft_start(const Torch *functions, const int8_t *kinds, const f
     for (int word = 0; word < BLOCK / 4; word++) word_keys[word % 2][word / 2] = key(word) >> 32 | 1;
 }
 
+// Reads `tensor._cdata` from within each of these Python objects, or 0 for `none`.
+extern "C" void llmft_handles(const char *const *objects, int64_t count, int64_t offset, const char *none, void **handles) {
+    for (int64_t index = 0; index < count; index++)
+        handles[index] = objects[index] == none ? nullptr : read<void *>(objects[index] + offset);
+}
+
 extern "C" Summary llmft_describe(Handle tensors, Handle partners, int64_t count, char *table, int64_t room) {
     Summary summary = {0, true, true};
     for (int64_t index = 0; index < count; index++) {
@@ -344,7 +350,7 @@ extern "C" Summary llmft_describe(Handle tensors, Handle partners, int64_t count
             if (partners) prefetch(partners[index + AHEAD], IMPL_BYTES);
         }
         View own, other;
-        summary.is_usual = look_at(tensors + index, own) && (!partners || !partners[index] || look_at(partners + index, other));
+        summary.is_usual = tensors[index] && look_at(tensors + index, own) && (!partners || !partners[index] || look_at(partners + index, other));
         if (!summary.is_usual) break;
         Entry &entry = entry_at(table, room, index);
         enter(own, other, entry, room);

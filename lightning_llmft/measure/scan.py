@@ -198,6 +198,8 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 @functools.cache
 def _wraps(kind: Any) -> bool:
     """Whether tensors of this class may keep their bytes anywhere but in their own storage."""
+    if not issubclass(kind, Tensor | None):  # native code would take any object for a tensor
+        raise TypeError(f"Only tensors can be scanned, got {kind.__name__}.")
     dispatch = getattr(kind, "__torch_dispatch__", Tensor.__torch_dispatch__)
     return dispatch is not Tensor.__torch_dispatch__ or hasattr(kind, "__tensor_flatten__")
 

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -33,6 +34,7 @@ KIND_OF = {dtype: kind for kind, dtype in enumerate(KINDS)}
 KIND_OF |= {torch.bool: 0, torch.uint8: 0, torch.uint16: 1, torch.uint32: 2, torch.uint64: 3}
 _GETTERS = "layout dtype device_type device_index dim storage_offset storage_size sizes strides data_ptr"
 _USUAL_DIMENSIONS = 3
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
 _handle = attrgetter("_cdata")
 memory_of: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 # OpenMP's threads do not survive a fork, and a child that calls for them hangs.
@@ -75,6 +77,7 @@ def library() -> ctypes.CDLL | None:
     addresses = (pointer * len(getters))(*(ctypes.cast(getter, pointer) for getter in getters))
     loaded.llmft_start(addresses, memory_of(kinds), memory_of(float8_values()))
     loaded.llmft_describe.argtypes, loaded.llmft_describe.restype = [pointer, pointer, long, pointer, long], _Summary
+    loaded.llmft_handles.argtypes = [pointer, long, long, pointer, pointer]
     loaded.llmft_scan.argtypes = [pointer, long, long, ctypes.c_int, ctypes.c_int, pointer]
     loaded.llmft_peak.argtypes, loaded.llmft_peak.restype = [pointer, ctypes.c_int], ctypes.c_double
     return loaded
@@ -85,9 +88,7 @@ def describe(
 ) -> tuple[np.ndarray, bool] | None:
     """The table, and whether all of it is in host memory. None unless all are arrays on the host or a CUDA device."""
     count, room = len(tensors), _USUAL_DIMENSIONS
-    with torch._C.DisableTorchFunction():  # or a subclass or a mode would be asked for each handle
-        own = struct.pack(f"{count}P", *map(_handle, tensors))
-        others = struct.pack(f"{count}P", *map(getattr, partners, repeat("_cdata"), repeat(0))) if partners else None
+    own, others = _handles(loaded, tensors), _handles(loaded, partners) if partners else None
     while True:
         table = np.empty((count, SHAPE + 3 * room), np.int64)
         summary = loaded.llmft_describe(own, others, count, memory_of(table), room)
@@ -96,6 +97,31 @@ def describe(
         if summary.dimensions <= room:
             return table, summary.is_on_host
         room = summary.dimensions
+
+
+def _handles(loaded: ctypes.CDLL, tensors: Sequence[Tensor | None]) -> object:
+    """Asking Python for each would take as long as all the rest of the table."""
+    if (offset := _handle_offset()) is None:
+        with torch._C.DisableTorchFunction():  # or a subclass or a mode would be asked for each handle
+            return struct.pack(f"{len(tensors)}P", *map(getattr, tensors, repeat("_cdata"), repeat(0)))
+    objects, handles = tuple(tensors), memory_of(bytearray(_POINTER * len(tensors)))
+    loaded.llmft_handles(id(objects) + tuple.__basicsize__, len(objects), offset, id(None), handles)
+    return handles
+
+
+@functools.cache
+def _handle_offset() -> int | None:
+    """Where a tensor's Python object keeps its handle. None unless that, and a tuple, are laid out as in CPython."""
+    examples = torch.empty(0, device="cpu"), torch.nn.Parameter(torch.empty(0, device="cpu"))
+    if sys.implementation.name != "cpython":
+        return None
+    if list((ctypes.c_void_p * 2).from_address(id(examples) + tuple.__basicsize__)) != list(map(id, examples)):
+        return None
+    with torch._C.DisableTorchFunction():
+        for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, _POINTER):
+            if all(ctypes.c_void_p.from_address(id(one) + offset).value == _handle(one) for one in examples):
+                return offset
+    return None
 
 
 def scan(loaded: ctypes.CDLL, table: np.ndarray, wanted: Wanted) -> np.ndarray:

@@ -322,3 +322,17 @@ def test_a_forked_child_of_a_process_with_threads():
         print(os.wait()[1])
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=200) == "0\n"
+
+
+def test_handles_are_read_from_the_objects_as_python_gives_them(monkeypatch):
+    tensors, partners = assorted(torch.float32, shapes=[(33, 65), (0, 3)])
+    partners = [None, *partners[1:]]
+    assert scan_native._handle_offset() is not None
+    direct = EVERYTHING(tensors, partners).result()
+    monkeypatch.setattr(scan_native, "_handle_offset", lambda: None)
+    assert all(map(np.array_equal, direct, EVERYTHING(tensors, partners).result()))
+
+
+def test_what_is_no_tensor_is_refused():
+    with pytest.raises(TypeError, match="got float"):
+        EVERYTHING([torch.ones(2), 1.0])

@@ -63,7 +63,7 @@ class AdamTensors:
         # Not by subscript, which would create the entry.
         entries = [self.optimizer.state.get(weight, {}) for weight in weights]
         keys = {role: key for role, key in _KEYS.items() if self._amsgrad or role != LARGEST}
-        return {WEIGHT: weights} | {role: [entry.get(key, ABSENT) for entry in entries] for role, key in keys.items()}
+        return {WEIGHT: weights} | {role: [_tensor(entry.get(key)) for entry in entries] for role, key in keys.items()}
 
     def refreshed(self, roles: dict[int, list[Tensor]]) -> dict[int, list[Tensor]] | None:
         """With the state that has been created since. None if other tensors have taken the places of these."""
@@ -128,6 +128,10 @@ class AdamPrediction:
         ) is None:
             return None
         return found.then(lambda wrong: [parts[part][number] for number, part in zip(*wrong.nonzero(), strict=True)])
+
+
+def _tensor(value: object) -> Tensor:
+    return value if isinstance(value, Tensor) else ABSENT
 
 
 def _parts(roles: dict[int, list[Tensor]]) -> dict[int, list[Tensor]]:

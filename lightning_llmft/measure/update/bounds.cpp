@@ -85,6 +85,9 @@ inline Floats square_root(Floats values) {
 #endif
 }
 
+// By an eighth at most, and far quicker than a division.
+inline Floats reciprocal_or_more(Floats values) { return (Floats)(0x7F000000 - (Words)values); }
+
 inline Words ranks(Floats values, int32_t margin) {
     Words bits = (Words)values, places = bits ^ (bits >> 31 & 0x7FFFFFFF);
     return (Words)((Unsigned)places + uint32_t(0x8000 + margin)) >> 16;
@@ -139,7 +142,7 @@ void predict(const Update &update, const Settings &given, int64_t start, int64_t
         Floats largest = has_largest ? read(LARGEST) : second;
         largest = largest < second ? second : largest;
         Floats root = square_root(largest), inverse = 1 / (root * correction + eps), change = rate * first * inverse;
-        Floats root_error = second_error / (root + TINY_ROOT) + TINY_ROOT;
+        Floats root_error = second_error * reciprocal_or_more(root + TINY_ROOT) + TINY_ROOT;
         Floats weight_error = weight_share * magnitude(weight) + flushed +
                               magnitude(change) * (share + 2 * correction * root_error * inverse) +
                               (speed * first_error + (1 + speed) * underflow) * inverse;

@@ -51,7 +51,7 @@ def library() -> ctypes.CDLL | None:
 def list_updates(roles: Roles, groups: np.ndarray, earlier: np.ndarray | None) -> tuple[np.ndarray, Summary] | None:
     """After the update, ``earlier`` is the table from before it, whose chunks the new one keeps."""
     loaded, scan = library(), scan_native.library()
-    if not (loaded and scan and (found := scan_native.describe(scan, list(chain(*roles.values())), None))):
+    if not (loaded and scan and (found := scan_native.describe(scan, tuple(chain(*roles.values())), None))):
         return None
     described, table = found[0], np.empty((len(groups), WIDTH), np.int64)
     given = memory_of(described), described.shape[1], len(groups), bytes(roles), len(roles), memory_of(groups)
