@@ -276,6 +276,39 @@ def test_hooks_on_the_optimizer_raise_no_alarm():
     assert_same(run, fit([Hooks()], steps=6))
 
 
+def test_a_wrapper_around_the_step_raises_no_alarm():
+    class Wrap(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 3:
+                optimizer, step = trainer.optimizers[0], trainer.optimizers[0].step
+                optimizer.step = functools.wraps(step)(lambda closure: (step(closure), module.head.bias.data.zero_()))
+
+    assert update_alarms(fit([Wrap(), FaultDetector()], steps=5)) == []
+
+
+@pytest.mark.slow
+def test_a_compiled_step_keeps_its_bits_and_is_checked():
+    class Compiled(TinyLM):
+        def __init__(self):
+            super().__init__()
+            self.update = torch.compile(lambda optimizer: optimizer.step(), backend="aot_eager")
+
+        def configure_optimizers(self):
+            return self.optimizer()
+
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            closure()
+            self.update(optimizer.optimizer)
+
+    def train(callbacks):
+        torch.compiler.reset()
+        return fit([FaultInjector([wrong_update(0, bits=24)]), *callbacks], Compiled, max_steps=-1, max_epochs=1)
+
+    run = train([FaultDetector()])
+    assert_same(run, train([]))
+    assert len(update_alarms(run)) == 1
+
+
 def unseen(weight):
     """As a kernel does that has kept the address."""
     untraced(weight).clamp_(-0.1, 0.1)
