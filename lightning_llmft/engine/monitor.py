@@ -15,6 +15,7 @@ from lightning_llmft.detection.scoring import Scorer
 from lightning_llmft.engine.events import CentredLoss, Event, NoisyRegions, UnrepeatableRegions
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.sampling import Sampling
+from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
 from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.probes import Probes
@@ -70,6 +71,7 @@ class Monitor:
     _watch: RiseWatch
     _scorer: Scorer
     sampling: Sampling
+    _updates: UpdateCheck
 
     def __post_init__(self) -> None:
         self._reduced = ReducedWatch()
@@ -179,12 +181,16 @@ class Monitor:
         self._find_jump = find
 
     def late_alarm(self) -> Alarm | None:
-        """A jump or a rise, until it is dismissed."""
+        """A wrong update, ahead of the jump or rise that may come of it, until it is dismissed."""
         if self._find_jump:
             self._jump, self._find_jump = self._find_jump(), None
-        return self._jump or self._rise
+        return self._updates.alarm() or self._jump or self._rise
 
     def dismiss(self, late: Alarm) -> None:
+        if late.kind == "update":
+            if late.rank in (None, self._loop.collectives.rank):  # another rank's waits for the next meeting
+                self._updates.dismiss()
+            return
         self._jump = None
         if late.kind == "sustained_rise":
             self._rise = None
@@ -195,6 +201,7 @@ class Monitor:
         self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)
         self._reduced.history.forget_since(step)
+        self._updates.forget()
         self._find_jump = self._jump = self._rise = None
 
 

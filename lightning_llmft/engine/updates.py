@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_llmft.engine.events import UpdateUnchecked
-from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
 from lightning_llmft.measure.index import TensorIndex
@@ -27,7 +26,7 @@ from lightning_llmft.text import counted, listed
 
 # Where no step runs again, a tensor that fails this many checks in a row is no longer reported.
 _REPEATED_FAILURES = 3
-_ONLY_THOROUGH = "are checked only in thorough steps, because of how their tensors are stored"
+_ONLY_THOROUGH = "are checked only in sampled steps, because of how their tensors are stored"
 
 
 class UpdateResult(NamedTuple):
@@ -110,11 +109,11 @@ class UpdateCheck:
             if algorithm is None:
                 gaps.append(f"Updates by {kind} are watched only for jumps.")
             elif algorithm != "Adam":
-                gaps.append(f"Updates by {kind} are checked only in thorough steps.")
+                gaps.append(f"Updates by {kind} are checked only in sampled steps.")
             elif left_out := [weight for some in _list_tensors(optimizer, index) for weight in some.left_out]:
                 self._told[_ONLY_THOROUGH].update(_names(index, left_out))
                 which = f"{counted(len(left_out), 'weight')} ({str(left_out[0].dtype).removeprefix('torch.')})"
-                gaps.append(f"Updates of {which} are checked only in thorough steps.")
+                gaps.append(f"Updates of {which} are checked only in sampled steps.")
         return " ".join(dict.fromkeys(gaps)) or "Each update is checked."
 
     # Around the update.
@@ -148,7 +147,7 @@ class UpdateCheck:
             # Compiled code rounds in its own way.
             shadow = None if is_compiled else ShadowUpdate(optimizer, algorithm, index)
             left_out = shadow.left_out if shadow else index.trained.values()
-            self._tell(_names(index, left_out), "cannot be applied to copies, so thorough steps do not repeat them")
+            self._tell(_names(index, left_out), "cannot be applied to copies, so sampled steps do not repeat them")
         if predictions or shadow:
             self._updates[optimizer] = _Update(predictions, shadow)
 
@@ -263,26 +262,6 @@ class UpdateCheck:
             self._told[news].update(new)
             message = f"step {self._loop.step}: updates of {listed(new)} {news}."
             self._sink.event(UpdateUnchecked(new[:20], len(new), message=message))
-
-
-@dataclass(eq=False)
-class UpdateMonitor(Monitor):
-    """Raises a wrong update as a late alarm, ahead of the jump or rise that may come of it."""
-
-    _updates: UpdateCheck
-
-    def late_alarm(self) -> Alarm | None:
-        return self._updates.alarm() or super().late_alarm()
-
-    def dismiss(self, late: Alarm) -> None:
-        if late.kind != "update":
-            super().dismiss(late)
-        elif late.rank in (None, self._loop.collectives.rank):  # another rank's waits for the next meeting
-            self._updates.dismiss()
-
-    def forget_since(self, step: int) -> None:
-        super().forget_since(step)
-        self._updates.forget()
 
 
 def _list_tensors(optimizer: Optimizer, index: TensorIndex) -> list[AdamTensors]:

@@ -12,11 +12,12 @@ from lightning_llmft.engine.between_steps import BetweenSteps
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Start
 from lightning_llmft.engine.health import Health
+from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, ReportOnly
 from lightning_llmft.engine.replicas import Replicas
 from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.step import Engine
-from lightning_llmft.engine.updates import UpdateCheck, UpdateMonitor
+from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.integrations.host import Host
 from lightning_llmft.integrations.parts import DualRecoveryPart, Parts
@@ -86,9 +87,7 @@ class Session:
         self._sampling = Sampling(loop, sink, probes.operators, budget := detector.budget if detector else 0.0)
         probes.operators.is_allowed = bool(budget or (recovery and recovery.probation))
         updates = self._updates = UpdateCheck(loop, sink, verifier, is_on=bool(detector))
-        monitor = UpdateMonitor(
-            loop, sink, probes, verifier, extractor._history, watch, scorer, self._sampling, updates
-        )
+        monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer, self._sampling, updates)
         consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
         self._loop, self._probes = loop, probes
         # What every ``AlarmPolicy`` is made of.

@@ -13,11 +13,12 @@ from lightning_llmft.engine.between_steps import BetweenSteps
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Edit, Stop
 from lightning_llmft.engine.health import Health, StateHealth
+from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import ReportOnly
 from lightning_llmft.engine.replicas import Replicas
 from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.step import Engine
-from lightning_llmft.engine.updates import UpdateCheck, UpdateMonitor
+from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.probes import Probes
@@ -40,7 +41,7 @@ class PlainLoop:
         verifier, probes = StateVerifier(self.state, (), with_checksums=True), Probes(self.state, self.parallelism)
         health, attribution, extractor = Health(), FaultAttribution(self), FeatureExtractor()
         sampling, updates = Sampling(self, self, probes.operators, budget=0), UpdateCheck(self, self, verifier)
-        monitor = UpdateMonitor(
+        monitor = Monitor(
             self, self, probes, verifier, extractor._history, RiseWatch(), extractor._scorer, sampling, updates
         )
         consensus = Consensus(self, self, verifier, monitor, attribution, Replicas(self, self, verifier))

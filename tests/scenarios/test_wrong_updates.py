@@ -347,8 +347,8 @@ class Cautious(optim.AdamW):
     ("model", "precision", "phrase"),
     [
         (trained_by(Cautious), "32-true", "Updates by Cautious are watched only for jumps."),
-        (trained_by(optim.SGD), "32-true", "Updates by SGD are checked only in thorough steps."),
-        (TinyLM, "bf16-true", "Updates of 17 weights (bfloat16) are checked only in thorough steps."),
+        (trained_by(optim.SGD), "32-true", "Updates by SGD are checked only in sampled steps."),
+        (TinyLM, "bf16-true", "Updates of 17 weights (bfloat16) are checked only in sampled steps."),
     ],
 )
 def test_the_start_line_says_what_is_not_covered(model, precision, phrase):
