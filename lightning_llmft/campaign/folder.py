@@ -161,6 +161,8 @@ class Folder:
             file.truncate(end)
 
             def append(row: dict[str, Any]) -> None:
+                if row.get("features"):  # a campaign that an earlier release began has no names for newer ones
+                    row = row | {"features": row["features"][: len(self.manifest["feature_names"])]}
                 file.write(encode({"version": RESULTS_VERSION} | row) + b"\n")
                 file.flush()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_llmft.arguments import user_path
 from lightning_llmft.campaign.folder import Folder
-from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION
+from lightning_llmft.detection.features import FEATURE_NAMES, FEATURE_VERSION, FEWEST_FEATURES
 from lightning_llmft.errors import ConfigurationError
 
 
@@ -87,6 +87,9 @@ def _pass(row: dict[str, Any]) -> Pass:
     def number(key: str) -> float:
         return math.inf if row.get(key, 0.0) is None else float(row.get(key, 0.0))
 
+    features = list(map(float, row["features"]))
+    if len(features) == FEWEST_FEATURES:  # the others count as usual
+        features += [0.0] * (len(FEATURE_NAMES) - FEWEST_FEATURES)
     return Pass(
         step=int(row["step"]),
         site=row.get("site"),
@@ -95,5 +98,5 @@ def _pass(row: dict[str, Any]) -> Pass:
         overflow=row["overflow"],
         loss=number("loss"),
         grad_norm=number("grad_norm"),
-        features=dict(zip(FEATURE_NAMES, map(float, row["features"]), strict=True)),
+        features=dict(zip(FEATURE_NAMES, features, strict=True)),
     )

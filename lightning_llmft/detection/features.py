@@ -10,7 +10,7 @@ from lightning_llmft.detection.balance import Balance
 from lightning_llmft.detection.history import Deviation, History
 from lightning_llmft.measure.stats import Series, Sizes
 
-# Raise this whenever a feature's name, order or meaning changes.
+# Raise this whenever a feature's name, place or meaning changes. New ones go at the end.
 FEATURE_VERSION = 1
 # Short in a file, and the same numbers there as in the live run.
 _DECIMALS = 4
@@ -26,9 +26,13 @@ STATISTICS = {
     "imbalance": "the imbalance among the gradients of {}",
     "weight_max": "the largest element of {}",
     "moment_max": "the largest element of {}",
+    "grad_sum": "the sum of the gradient of {}, against its norm,",
 }
 _SUMMARIES = ("z_max", "over_median", "over_record", "non_finite")
-FEATURE_NAMES = (*(f"{name}.{summary}" for name in STATISTICS for summary in _SUMMARIES), "excess", "history")
+_SUMMARY_NAMES = [f"{name}.{summary}" for name in STATISTICS for summary in _SUMMARIES]
+FEATURE_NAMES = (*_SUMMARY_NAMES[:40], "excess", "history", *_SUMMARY_NAMES[40:])
+# Release 0.2.0 measured only these many.
+FEWEST_FEATURES = 42
 # In powers of ten: about the most by which healthy runs beat their record. A large fault moves many statistics at
 # once, from which trees do not learn that one alone is enough, so `excess` takes the largest on this common scale.
 USUAL_EXCESS = {
@@ -81,7 +85,8 @@ class FeatureHistory:
         sizes["imbalance"] = self._balance.imbalance(slopes)
         sizes = {name: sizes[name] for name in STATISTICS}
         deviations = self._history.compare(sizes)
-        values = dict(zip(FEATURE_NAMES, _summaries(sizes, deviations), strict=False))
+        values = dict.fromkeys(FEATURE_NAMES, 0.0)
+        values.update(zip(_SUMMARY_NAMES, _summaries(sizes, deviations), strict=True))
         values["excess"] = round(max(excesses(values).values()), _DECIMALS)
         values["history"] = float(len(self._history))
         return Features(values, sizes, deviations, slopes)
@@ -103,7 +108,7 @@ class FeatureHistory:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {name: part | {"table": part["table"].cpu().numpy()} for name, part in state.items()}
-        self._history.load_state_dict({name: state[name] for name in STATISTICS if name != "imbalance"})
+        self._history.load_state_dict({name: state[name] for name in STATISTICS if name in state})
         self._balance.load_state_dict({"slopes": state["slopes"]})
 
 

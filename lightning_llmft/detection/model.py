@@ -16,7 +16,12 @@ from lightning_llmft.errors import ConfigurationError
 MODEL_VERSION = 1
 SHIPPED = Path(__file__).with_name("model.txt")
 # The largest weights and moments are the same with and without a fault in the pass.
-INPUTS = [*(f"{name}.{summary}" for name in USUAL_EXCESS for summary in ("z_max", "over_record")), "excess", "history"]
+_INPUTS_OF_0_2 = [
+    *(f"{name}.{kind}" for name in USUAL_EXCESS for kind in ("z_max", "over_record")),
+    "excess",
+    "history",
+]
+INPUTS = [*_INPUTS_OF_0_2, "grad_sum.z_max", "grad_sum.over_record"]
 _FORMAT = "lightning-llmft detector"
 _LARGEST_FILE = 50_000_000
 # LightGBM takes anything this small for zero.
@@ -147,7 +152,7 @@ def load_model(path: Path) -> Model:
         model = Model(trees, header["clean_scores"], header["card"])
     except (KeyError, ValueError) as error:
         raise ConfigurationError(f"{path} is not a model that `llmft detector train` wrote: {error}.") from None
-    if model.inputs != INPUTS:
+    if model.inputs not in (INPUTS, _INPUTS_OF_0_2):
         raise ConfigurationError(f"{path} was trained on other features. Train it again with this release.")
     return model
 

@@ -20,6 +20,9 @@ from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.shards import local
 from lightning_llmft.records import Mismatch
 
+# Of a gradient's norm. A sum that a law makes vanish is round-off, whose logarithm would swing widely.
+_VANISHED_SUM = 1e-4
+
 
 class ProductChecks(Protocol):
     """Checks of the matrix products in a pass."""
@@ -106,7 +109,7 @@ class Probes:
         with np.errstate(all="ignore"):
             own_names, table = self._with_own(names, applied, own) if own else (names, applied)
             # A norm overflows long before its elements do; the largest element is then close enough.
-            norms, peaks, slopes = table / (scale or 1.0)
+            norms, peaks, slopes, sums = table / (scale or 1.0)
             norms = np.where(np.isinf(norms), peaks, norms)
             sizes = {
                 "loss": Series(("loss",) if losses else (), np.abs([sum(losses) / len(losses)] if losses else [])),
@@ -114,6 +117,7 @@ class Probes:
                 "grad_norm": Series(own_names, norms),
                 "grad_max": Series(own_names, peaks),
                 "output_max": self.outputs.read(),
+                "grad_sum": Series(own_names, np.abs(sums) / norms + _VANISHED_SUM),
             }
             if self.own:
                 sizes[REDUCED] = Series(names, applied[1] / (scale or 1.0))
@@ -143,7 +147,7 @@ class Probes:
     def _with_own(
         self, names: tuple[str, ...], applied: np.ndarray, own: Sequence[tuple[list[str], Rows]]
     ) -> tuple[tuple[str, ...], np.ndarray]:
-        """One norm, peak and slope for each name, from those of every micro-batch. Sums of slopes keep their laws."""
+        """One norm, peak, slope and sum for each name, from those of every micro-batch. Adding keeps their laws."""
         arrived = [name for own_names, rows in own for name in compress(own_names, rows.measurable)]
         # No hook runs inside some compiled code. Such gradients are measured as the reduce left them.
         unseen = set(names).difference(arrived)
@@ -154,12 +158,12 @@ class Probes:
             self._merging = every, tuple(unique.tolist()), columns
         _, merged_names, columns = self._merging
         table = np.concatenate([applied[:, rest], *(_table(rows)[:, rows.measurable] for _, rows in own)], axis=1)
-        merged = np.zeros((3, len(merged_names)))
-        for combine, result, row in zip((np.maximum, np.maximum, np.add), merged, table, strict=True):
+        merged = np.zeros((4, len(merged_names)))
+        for combine, result, row in zip((np.maximum, np.maximum, np.add, np.add), merged, table, strict=True):
             combine.at(result, columns, row)
         return merged_names, merged
 
 
 def _table(rows: Rows) -> np.ndarray:
-    """Norms, peaks and slopes."""
-    return np.stack([np.sqrt(rows.squares), rows.peaks, rows.dots])
+    """Norms, peaks, slopes and sums."""
+    return np.stack([np.sqrt(rows.squares), rows.peaks, rows.dots, rows.sums])

@@ -5,11 +5,17 @@ docs/model-card.md says which public texts DIR must hold.
 """
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_llmft import campaign
+from lightning_llmft.campaign.evaluation import Decisions, Evaluation, decisions, tables
+from lightning_llmft.campaign.passes import read_runs
+from lightning_llmft.campaign.summary import plain_console
+from lightning_llmft.campaign.training import train
 from lightning_llmft.cli.main import main as llmft
+from lightning_llmft.detection.scoring import DEFAULT_RATE
 
 TEXTS = {
     "wiki": "wikitext2_valid.txt",
@@ -18,7 +24,7 @@ TEXTS = {
     "maths": "gsm8k_test.jsonl",
     "answers": "gsm8k_test.jsonl",
 }
-DISTILGPT2, GPT2, SMOLLM2 = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 BF16 = "bf16-mixed"
 
 
@@ -31,6 +37,10 @@ class Run(NamedTuple):
     precision: str = "32-true"
     device: str = "cpu"
 
+    @property
+    def family(self) -> str:
+        return {DISTILGPT2: "gpt2", SMOLLM2: "llama"}.get(self.model["model"], self.model["model"])
+
 
 def small(family: str, layers: int, width: int, optimizer: str = "adamw", rate: float = 2e-3) -> dict[str, Any]:
     return {"model": family, "layers": layers, "width": width, "optimizer": optimizer, "learning_rate": rate}
@@ -40,7 +50,11 @@ def tuned(name: str, rate: float = 5e-5, lora_rank: int = 0) -> dict[str, Any]:
     return {"model": name, "optimizer": "fused_adamw", "learning_rate": rate, "lora_rank": lora_rank}
 
 
-# No family and no text of a test run occurs in the other two parts.
+def usual(family: str, text: str) -> Run:
+    return Run(small(family, 3, 64), text, (4, 32), 2000, [12, 60, 250, 600])
+
+
+# No family and no text of a test run occurs in training.
 RUNS = {
     "train": {
         "gpt2-2": Run(small("gpt2", 2, 64, "fused_adamw"), "python", (4, 32), 1500, [12, 25, 100, 400, 800]),
@@ -49,13 +63,17 @@ RUNS = {
         "neox-3": Run(small("gpt_neox", 3, 96), "instructions", (2, 128), 1000, [12, 40, 150, 400]),
         "neox-2-bf16": Run(small("gpt_neox", 2, 64), "wiki", (4, 32), 1000, [20, 100, 500], BF16),
         "opt-3-adafactor": Run(small("opt", 3, 64, "adafactor", 1e-2), "python", (1, 64), 1500, [12, 50, 200, 700]),
+        "phi-3": usual("phi", "plays"),
+        "gptj-3": usual("gptj", "python"),
+        "falcon-3": usual("falcon", "plays"),
+        "cohere-3": usual("cohere", "wiki"),
+        "qwen3-3": usual("qwen3", "instructions"),
+        "gemma2-3": usual("gemma2", "plays"),
+        "olmo2-3": usual("olmo2", "python"),
+        "mixtral-3": usual("mixtral", "wiki"),
         "distilgpt2": Run(tuned(DISTILGPT2), "wiki", (1, 128), 360, [12, 70, 190]),
         "distilgpt2-padded": Run(tuned(DISTILGPT2), "instructions", (2, 64), 240, [25, 120]),
         "distilgpt2-lora": Run(tuned(DISTILGPT2, 3e-4, 8), "python", (1, 128), 240, [20, 140]),
-    },
-    "validation": {
-        "phi-3": Run(small("phi", 3, 64), "plays", (4, 32), 2000, [12, 60, 250, 990]),
-        "gpt2": Run(tuned(GPT2), "plays", (1, 128), 260, [30, 140]),
     },
     "test-small": {
         "llama-2": Run(small("llama", 2, 64), "answers", (4, 32), 3000, [12, 60, 250, 990]),
@@ -95,6 +113,20 @@ def plan(run: Run, texts: Path) -> dict[str, Any]:
     }
 
 
+def print_held_out(out: Path) -> None:
+    """Each training run is scored by a model that has seen neither its family nor its text."""
+    runs = RUNS["train"]
+    passes = dict(zip(runs, read_runs([out / name for name in runs]), strict=True))
+    decided: dict[str, Decisions] = defaultdict(list)
+    for name, run in runs.items():
+        others = [passes[key] for key, other in runs.items() if other.family != run.family and other.text != run.text]
+        setting = run.family if run.model.get("layers") else f"{run.family}, pretrained"
+        decided[setting] += decisions(passes[name], train(others), DEFAULT_RATE)
+    print("\nEach family held out in turn:")
+    for table in tables({family: Evaluation(one) for family, one in decided.items()}):
+        plain_console().print(table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--texts", type=Path, required=True, metavar="DIR")
@@ -120,6 +152,8 @@ def main() -> None:
         print(f"\n{part}: llmft detector {' '.join(command)}")
         if status := llmft(["detector", *command]):
             raise SystemExit(status)
+        if part == "train":
+            print_held_out(arguments.out)
 
 
 if __name__ == "__main__":

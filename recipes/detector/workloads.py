@@ -10,12 +10,19 @@ _END_OF_TEXT = 256
 _WARM_UP = 20
 
 
-def _shape(family: str, width: int) -> dict[str, int]:
+def _shape(family: str, width: int) -> dict[str, object]:
+    gated = {"intermediate_size": 3 * width, "num_key_value_heads": 2}
     return {
         "gpt_neox": {"intermediate_size": 4 * width},
         "opt": {"ffn_dim": 4 * width, "word_embed_proj_dim": width},
         "phi": {"intermediate_size": 4 * width},
-        "llama": {"intermediate_size": 3 * width, "num_key_value_heads": 2},
+        "gptj": {"rotary_dim": width // 8},
+        "llama": gated,
+        "cohere": gated,
+        "olmo2": gated,
+        "qwen3": gated | {"head_dim": width // 4},
+        "gemma2": gated | {"head_dim": width // 4, "query_pre_attn_scalar": width // 4},
+        "mixtral": gated | {"intermediate_size": width, "num_local_experts": 4},
     }.get(family, {})
 
 
