@@ -136,7 +136,7 @@ class Training:
         with self._noting_a_stop():
             try:
                 self._backward(tokens)
-            except CheckpointError:  # a fault sent a token to another expert than the recomputation did
+            except CheckpointError:  # without recovery, when a fault sends a token to another expert
                 self.crashes.add(self.steps - 1)
                 self._optimizer.zero_grad()
                 self._backward(tokens)

@@ -48,6 +48,7 @@ class _Report(NamedTuple):
     notices: list[Alarm]
     wrong_results: list[WrongResult]
     events: list[Event]
+    is_void: bool
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,9 @@ class Consensus:
             alarm = monitor.suspect_reduced(self._loop.step, stats)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
         late, wrong, events = monitor.late_alarm(), monitor.wrong_results(), monitor.take_events()
+        is_void = bool(stats and stats.differences and stats.checkpoint_error)
         own = _Tally(
-            found=bool(changed or late or alarm or self.failure or self._notices or wrong or events),
+            found=bool(changed or late or alarm or self.failure or self._notices or wrong or events or is_void),
             check_cost=monitor.sampling.cost,
             digest=self.replicas.digest(),
             snapshots=snapshot,
@@ -163,7 +165,9 @@ class Consensus:
             changed += self._verifier.start_check().result()
         if tally.found or tally.digest:
             extreme = bool(features and is_extreme(features.values))
-            report = _Report(changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong, events)
+            report = _Report(
+                changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong, events, is_void
+            )
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
             diverged = {name: ranks for name, ranks in self.replicas.compare().items() if name not in findings.changed}
@@ -182,6 +186,8 @@ class Consensus:
         for at, event in enumerate(events):
             if event not in events[:at]:
                 self._sink.event(event)
+        if any(report.is_void for report in reports):  # the reduce has spread gradients that mean nothing
+            reports = [report if report.is_void else report._replace(alarm=None) for report in reports]
         # The reduce spreads a fault to every rank, so the one that made it speaks first.
         alarms = [
             ((report.is_origin, alarm.severe, alarm.score), self._seen_by(rank, alarm))

@@ -101,12 +101,13 @@ class Monitor:
             sizes["loss"] = Series((), np.zeros(0))
         features = self._history.extract(sizes, stats.slopes)
         alarm: Alarm | None
-        if stats.mismatches and stats.is_finite:
+        beyond = [one for one in stats.differences if one.is_beyond_round_off]
+        if stats.differences and stats.checkpoint_error:
+            alarm = recompute_alarm(step, beyond[0]) if beyond else None
+        elif stats.mismatches and stats.is_finite:
             layer, product, _, excess = max(stats.mismatches, key=lambda mismatch: mismatch.excess)
             alarm = Alarm(step=step, score=excess, reason=described(layer, product, excess), kind="matmul", severe=True)
-        elif (stats.is_finite or stats.is_overflow) and (
-            beyond := [one for one in stats.differences if one.is_beyond_round_off]
-        ):
+        elif beyond and (stats.is_finite or stats.is_overflow):
             alarm = recompute_alarm(step, beyond[0])
         elif stats.is_finite or stats.is_overflow:
             suspicion = self._scorer.suspect(features.values)

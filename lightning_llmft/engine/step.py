@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from lightning_llmft.engine.between_steps import BetweenSteps, Opening
 from lightning_llmft.engine.consensus import Consensus
@@ -92,6 +93,8 @@ class Engine:
             self._applied = self.policy.judge(attempt)
             self._between_steps.note_others_edits()
             self.updates.thorough = self._probes.operators.is_on
+        if (check := self._probes.recomputation) and check.errors:  # recovery has stepped down meanwhile
+            raise CheckpointError(*check.errors.values())
         return self._applied is not None
 
     def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:

@@ -86,13 +86,20 @@ class _First(RegionPass):
 
 
 class Recomputation:
-    """``stateful`` names the tensors that the recipe changes within a pass, and may grow."""
+    """``stateful`` names the tensors that the recipe changes within a pass, and may grow.
+
+    Attributes:
+        can_run_again: Whether an attempt with a ``CheckpointError`` will be replaced, so that it need not be raised.
+        errors: Those that were not raised since ``clear``, by region.
+    """
 
     def __init__(self, outputs: OutputProbes, stateful: Collection[str]) -> None:
         self._outputs, self._stateful = outputs, stateful
         self._regions: dict[tuple[str, ...], _Region] = {}
         self._pairs: list[tuple[_First, RegionPass]] = []
         self._attempts = 0
+        self.can_run_again = False
+        self.errors: dict[str, str] = {}
         self._notices: list[Notice] = []
         self._remove: Callable[[], None] | None = None
 
@@ -104,7 +111,7 @@ class Recomputation:
         checkpointing.watchers.remove(self)
 
     def clear(self) -> None:
-        self._pairs = []
+        self._pairs, self.errors = [], {}
 
     def close(self) -> None:
         if self._remove:
@@ -149,12 +156,19 @@ class Recomputation:
             first.region.routes_noise = routes_after_scatter(tensors, since)
         self._pairs.append((first, second))
 
+    def forgives(self, first: _First, error: str) -> bool:
+        if self.can_run_again and first.region:
+            self.errors[first.region.name] = error
+            return True
+        return False
+
     # The comparison.
 
     def read(self) -> tuple[Difference, ...]:
         """Of all passes since ``clear``, which count as one attempt."""
+        voided = tuple(Difference(region, None, False, False, error) for region, error in self.errors.items())
         if not self._pairs:
-            return ()
+            return voided
         found: dict[_Region, dict[_Place, _Grade]] = defaultdict(dict)
         compared = [(first, self._compare(first, first.rows(), second)) for first, second in self._pairs]
         # A region within one that differs may get other inputs for its second pass.
@@ -167,7 +181,7 @@ class Recomputation:
                 if outcome:
                     places[outcome[0]] = max(outcome[1], places.get(outcome[0], outcome[1]))
         self._pairs, self._attempts = [], self._attempts + 1
-        return tuple(difference for region, places in found.items() for difference in self._judge(region, places))
+        return *(one for region, places in found.items() for one in self._judge(region, places)), *voided
 
     def _compare(self, first: _First, rows: Rows, second: RegionPass) -> tuple[_Place, _Grade] | None:
         again, count, reached = second.rows(), len(first.names), len(second.names)

@@ -40,12 +40,14 @@ class Difference(NamedTuple):
     """The first tensor on which a checkpointed region's two forward passes differ: ``layer``'s output, or another.
 
     With ``is_product``, ``region`` is a product that has no second pass, and whose rows have the wrong sums.
+    ``error`` is PyTorch's, where the passes saved tensors of other shapes, as when a token went to another expert.
     """
 
     region: str
     layer: str | None
     is_product: bool
     is_beyond_round_off: bool
+    error: str = ""
 
 
 class JobStats(NamedTuple):
@@ -81,6 +83,11 @@ class StepStats:
     @property
     def loss(self) -> float | None:
         return sum(self.losses) / len(self.losses) if self.losses else None
+
+    @property
+    def checkpoint_error(self) -> str:
+        """With one, the backward pass went on with stand-ins, and its gradients mean nothing."""
+        return next((one.error for one in self.differences if one.error), "")
 
     @property
     def loss_is_finite(self) -> bool:

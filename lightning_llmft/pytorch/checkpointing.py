@@ -1,6 +1,6 @@
 """Where ``torch.utils.checkpoint`` runs a region: once in the forward pass, and again in the backward pass.
 
-PyTorch has no hook for either, so two private classes and one method are wrapped. Every caller reaches them through
+PyTorch has no hook for either, so two private classes and two methods are wrapped. Every caller reaches them through
 the module's globals, however it imported ``checkpoint``.
 """
 
@@ -44,6 +44,9 @@ class Watcher(Protocol):
     def begin_first(self, call: Call) -> Pass: ...
 
     def begin_second(self, first: Any) -> Pass: ...
+
+    def forgives(self, first: Any, error: str) -> bool:
+        """The second pass saved tensors of other shapes. Whether to go on with stand-ins, in place of that error."""
 
 
 # The last one hears of each pass that begins.
@@ -134,10 +137,30 @@ class _FirstHooks(_Watched, _FIRST_HOOKS):  # type: ignore[misc,valid-type]
 class _SecondHooks(_Watched, _SECOND_HOOKS):  # type: ignore[misc,valid-type]
     def __init__(self, frame: Callable[[], Any], *args: Any) -> None:
         super().__init__(frame, *args)
-        self._first = getattr(frame(), "llmft_first", None)
+        self._frame, self._first = frame, getattr(frame(), "llmft_first", None)
 
     def _begin(self, watcher: Watcher) -> Pass | None:
-        return self._first and watcher.begin_second(self._first)
+        if self._first is None:
+            return None
+        self._frame().check_recomputed_tensors_match = functools.partial(_check_shapes, self._frame, watcher)
+        return watcher.begin_second(self._first)
+
+
+def _check_shapes(reference: Callable[[], Any], watcher: Watcher, task: Any) -> None:
+    """An exception would leave the other ranks waiting in the reduce, so a pass that can run again goes to its end."""
+    frame = reference()
+    try:
+        type(frame).check_recomputed_tensors_match(frame, task)
+    except _checkpoint.CheckpointError as error:
+        if not (all(frame.x_metadatas) and watcher.forgives(frame.llmft_first, str(error))):
+            raise
+        for weak_holder, layout in zip(frame.weak_holders, frame.x_metadatas, strict=True):
+            if (holder := weak_holder()) is not None:
+                holder.handles[task] = handle = _checkpoint._Handle()
+                # Zero is a valid index.
+                frame.recomputed[task][handle] = torch.zeros(
+                    layout["shape"], dtype=layout["dtype"], device=layout["device"]
+                )
 
 
 def _reentrant_forward(ctx: Any, function: Callable[..., Any], restores_generators: bool, *args: Any) -> Any:

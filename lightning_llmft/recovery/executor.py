@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.health import Health
@@ -108,6 +109,7 @@ class Executor:
         for step in steps:
             self._updates.watch()
             attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
+            _refuse_void(attempt.stats)
             if step.skipped:
                 self.discard(step)
             step.own_values = None
@@ -146,7 +148,8 @@ class Executor:
             device = self._loop.collectives.device if borrowed else None
             self._pass(batch.fresh_copy(device), own.context, after_backward)
         self._loop.state.index()
-        return probes.read(self._loop.loss_scale())
+        _refuse_void(stats := probes.read(self._loop.loss_scale()))
+        return stats
 
     def _pass(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
         self._probes.attach()
@@ -192,3 +195,9 @@ class Executor:
             step.own_values.put_back()
         for weight in self._loop.state.trained().values():
             weight.grad = None
+
+
+def _refuse_void(stats: StepStats) -> None:
+    """Only the open window is run again for this."""
+    if stats.checkpoint_error:
+        raise CheckpointError(stats.checkpoint_error)

@@ -6,6 +6,8 @@ The passes are compared with each other, not with another attempt's, so noise in
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch.utils.checkpoint import CheckpointError
+
 from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.consensus import Findings
 from lightning_llmft.engine.events import RecomputedAgain
@@ -29,6 +31,12 @@ class RecomputedRepair:
 
     def __post_init__(self) -> None:
         self._recipes_generators: set[str] = set()
+        assert self._probes.recomputation is not None
+        self._check = self._probes.recomputation
+        self._check.can_run_again = True
+
+    def close(self) -> None:
+        self._check.can_run_again = False
 
     @staticmethod
     def is_due(findings: Findings) -> bool:
@@ -38,8 +46,7 @@ class RecomputedRepair:
 
     def run(self, first: Attempt, findings: Findings, prepare: Callable[[], None]) -> tuple[Attempt, Evidence | None]:
         """Returns the last attempt, and the evidence against the device behind ``findings.alarm``, if there is any."""
-        collectives, check = self._loop.collectives, self._probes.recomputation
-        assert check is not None
+        collectives, check = self._loop.collectives, self._check
         # The self-test lets a private generator pass only if it leaves the forward pass alone.
         attempts, harmless = [first], set(self._executor.moved_generators) - self._recipes_generators
         prepare()
@@ -48,11 +55,13 @@ class RecomputedRepair:
                 attempts.append(last := self._replay.run_again())
                 if last.changed or not collectives.any(last.stats.differences):
                     break
+        if errors := collectives.union(filter(None, [last.stats.checkpoint_error])):
+            raise CheckpointError(errors[0])
         differences = first.stats.differences
         if moved := set(self._executor.moved_generators) - harmless:  # the replays drew other numbers
             self._recipes_generators |= moved
             check.stop_comparing({one.region for attempt in attempts for one in attempt.stats.differences})
-        gone = [one for one in differences if check.is_compared(one.region)]
+        gone = [one for one in differences if one.error or check.is_compared(one.region)]
         if last.changed:
             return last, None
         alarm = findings.alarm if findings.alarm and findings.alarm.kind == "recompute" else None

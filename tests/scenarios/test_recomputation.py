@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from lightning_llmft import DualRecovery, FaultDetector, UnrecoverableFault
 from tests.distributed.strategies import under
@@ -167,3 +167,59 @@ def test_the_rank_at_fault_is_named(layout):
     run = recover(device, **under(layout, checkpointed()) | {"steps": 5})
     assert run.faults == REPAIRED
     assert run.callback(DualRecovery).incidents[0].rank == 1
+
+
+class Routed(checkpointed()):
+    """Only the tokens with a positive score reach an expert, so the shapes depend on the values."""
+
+    class Expert(torch.nn.GELU):
+        def forward(self, hidden):
+            hidden = super().forward(hidden).flatten(0, 1)
+            chosen = (hidden[:, 0] > 0).nonzero()[:, 0]
+            return hidden.index_add(0, chosen, hidden[chosen].sin() / hidden[chosen, :1]).unflatten(0, (8, -1))
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].mlp[1] = self.Expert()
+
+
+def reroute(result):
+    result[..., 0] = 1
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(0, {}), pytest.param(3, {}, marks=pytest.mark.slow), (0, {"accumulate_grad_batches": 2})],
+    ids=["first pass", "second pass", "early in the window"],
+)
+def test_a_fault_that_changes_the_routing_is_repaired(count, options):
+    device, options = erring("gelu", at(count), reroute), {"make_model": Routed, "steps": 5, **options}
+    with pytest.raises(CheckpointError):
+        fit([device(), FaultDetector()], **options)
+    run = fit([device(), FaultDetector(), DualRecovery()], **options)
+    assert (run.faults, [alarm.kind for alarm in run.alarms]) == (REPAIRED, ["recompute"])
+    assert_same(run, fit(**options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+@on_ranks(2)
+def test_no_rank_is_left_waiting_by_another_routing(layout):
+    device = erring("gelu", lambda *now: at(0)(*now) and torch.distributed.get_rank() == 1, reroute)
+    run = fit([device(), FaultDetector(), DualRecovery()], **under(layout, Routed) | {"steps": 5})
+    assert (run.faults, run.callback(DualRecovery).incidents[0].rank) == (REPAIRED, 1)
+    assert_same(run, fit(**under(layout, Routed) | {"steps": 5}))
+
+
+def test_a_recipe_whose_shapes_never_repeat_gets_pytorchs_error():
+    class Model(checkpointed()):
+        def on_train_batch_start(self, batch, index):
+            if index == 3:
+                self.blocks[0].mlp[1].forward = lambda hidden: (
+                    hidden + torch.ones(next(sizes)).requires_grad_().sin()[0]
+                )
+
+    sizes, recovery = iter(range(1, 100)), DualRecovery()
+    with pytest.raises(CheckpointError, match="different metadata"):
+        fit([FaultDetector(), recovery], make_model=Model, steps=5)
+    assert recovery.incidents == []
