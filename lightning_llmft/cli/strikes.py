@@ -36,8 +36,8 @@ def run(argv: list[str]) -> int:
     rows = [("host", "device", "faults", "last at step", "exclude")]
     for place, records in sorted(by_device.items(), key=lambda item: (-len(item[1]), item[0])):
         host, device = map(printable, place)
-        drills = sum(record.get("drill") is True for record in records)
-        faults = f"{len(records)} ({counted(drills, 'drill')})" if drills else str(len(records))
-        rows.append((host, device, faults, str(records[-1]["step"]), "yes" if place in excluded else "no"))
+        if drills := sum(record.get("drill") is True for record in records):  # scripts read the table's columns
+            print(f"{host} {device}: {drills} of {counted(len(records), 'fault')} came from drills (FaultInjector).")
+        rows.append((host, device, str(len(records)), str(records[-1]["step"]), "yes" if place in excluded else "no"))
     print(aligned(rows) if by_device else f"No device has a fault on record in {path}.")
     return 0

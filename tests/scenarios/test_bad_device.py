@@ -61,7 +61,7 @@ def test_a_device_that_is_wrong_in_every_pass_from_the_start(capsys):
     assert any(strike["exclude"] for strike in strikes())
     assert "on the exclude list" in capsys.readouterr().err
     assert main(["strikes", "."]) == 0
-    assert "drills)" in capsys.readouterr().out
+    assert "came from drills" in capsys.readouterr().out
 
 
 def test_a_fault_that_repeats_exactly_stops_the_run():
