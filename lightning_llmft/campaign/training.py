@@ -14,7 +14,7 @@ from lightning_llmft.errors import ConfigurationError
 
 _PARAMETERS = {
     "objective": "binary",
-    "learning_rate": 0.1,
+    "learning_rate": 0.15,
     "num_leaves": 6,
     "min_data_in_leaf": 20,
     # No deviation becomes less suspect by growing.
@@ -26,7 +26,7 @@ _PARAMETERS = {
     "seed": 0,
     "verbosity": -1,
 }
-_TREES = 60
+_TREES = 120
 _FOLDS = 4
 _RATES = (0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
 _FEWEST = 50

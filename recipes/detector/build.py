@@ -63,6 +63,7 @@ RUNS = {
         "neox-3": Run(small("gpt_neox", 3, 96), "instructions", (2, 128), 1000, [12, 40, 150, 400]),
         "neox-2-bf16": Run(small("gpt_neox", 2, 64), "wiki", (4, 32), 1000, [20, 100, 500], BF16),
         "opt-3-adafactor": Run(small("opt", 3, 64, "adafactor", 1e-2), "python", (1, 64), 1500, [12, 50, 200, 700]),
+        "opt-3": usual("opt", "instructions"),
         "phi-3": usual("phi", "plays"),
         "gptj-3": usual("gptj", "python"),
         "falcon-3": usual("falcon", "plays"),
