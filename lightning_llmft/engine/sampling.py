@@ -72,8 +72,9 @@ class Sampling:
             return (
                 "The model is compiled, so its operators are not checked. DualRecovery replays sampled steps instead."
             )
+        steps = "every step" if self.interval == 1 else f"one step of {self.interval:,}"
         return (
-            f"Every operator runs twice in one step of {self.interval:,}, so a device that errs in {_FIRING_RATE:.0%} "
+            f"Every operator runs twice in {steps}, so a device that errs in {_FIRING_RATE:.0%} "
             f"of steps is found within {self.bound:,} steps ({1 - _DOUBT:.0%} confidence)."
         )
 

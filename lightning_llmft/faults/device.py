@@ -1,7 +1,6 @@
 """A device that errs inside operators, beneath whatever checks them."""
 
 import sys
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class BadDevice:
         self._calls: Counter[tuple[str, str]] = Counter()
         self._aims: list[_Aim] = []
         self._stop: Callable[[], None] | None = None
-        self._latest: Callable[[], object] = lambda: None
+        self._latest = 0
         self._is_live = self._in_forward = self._has_turned = False
 
     def begin_pass(self, strikes: Sequence[Strike], *, is_live: bool) -> None:
@@ -107,8 +106,8 @@ class BadDevice:
             return output
         if not (results := operator.results(output, args, kwargs)) or _is_spared():
             return output
-        # A check that runs an operator again calls the same function, and that is no new operator of the pass.
-        is_new, self._latest = self._latest() is not execute, weakref.ref(execute)
+        # What a check runs again is no new operator of the pass.
+        is_new, self._latest = self._latest != operators.call_number(), operators.call_number()
         for aim in self._aims:
             if aim.clean and aim.clean[0] == operator.name and _same(aim.clean[1], result := _chosen(aim, results)):
                 self._flip(aim.strike, result, aim.strike.target)

@@ -221,7 +221,10 @@ def _rewinder(call: _Call) -> Callable[[], None] | None:
     if not (operator.written or operator.is_random):
         return _nothing
     targets = operator.targets(call.args, call.kwargs)
-    if len(call.results(None)) != len(targets):
+    is_expanded = any(
+        step == 0 < size - 1 for one in targets for size, step in zip(one.shape, one.stride(), strict=True)
+    )
+    if is_expanded or len(call.results(None)) != len(targets):
         return None
     copies = [target.clone() for target in targets]
     steps = [functools.partial(target.copy_, copy) for target, copy in zip(targets, copies, strict=True)]

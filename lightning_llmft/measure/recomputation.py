@@ -5,6 +5,7 @@ Only the first tensor that differs is judged. All after it is its echo, such as 
 
 import functools
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -122,18 +123,18 @@ class Recomputation:
 
     @torch.compiler.disable
     def begin_first(self, call: checkpointing.Call) -> RegionPass:
-        generators = None if call.restores_generators else _generator_states()
+        generators = _generator_states(call)
         on_end = functools.partial(self._end_first, call, generators, next_node_number())
         return _First(self._outputs, self._outputs.running, on_end, stops_early=call.stops_early)
 
     def _end_first(
-        self, call: checkpointing.Call, generators: list[bytes] | None, since: int, first: Any, tensors: list[Tensor]
+        self, call: checkpointing.Call, generators: list[object], since: int, first: Any, tensors: list[Tensor]
     ) -> None:
         key = (first.names[0], first.names[-1]) if first.names else (_function_name(call.function),)
         if (region := self._regions.get(key)) is None:
             region = self._regions[key] = _Region(_region_name(key[0], key[-1]))
         first.region, first.device = region, tensors[-1].device if tensors else torch.device("cpu")
-        first.draws = generators is not None and generators != _generator_states()
+        first.draws = generators != _generator_states(call)
         if torch.amp.is_autocast_available(kind := first.device.type) and torch.is_autocast_enabled(kind):
             first.dtypes.add(torch.get_autocast_dtype(kind))
         if call.stops_early and first.saves:
@@ -304,10 +305,13 @@ def _is_round_off(rows: Rows, at: int, again: Rows, other: int, bound: float) ->
     return all(abs(one - two) <= most for one, two, most in zip(mine, theirs, allowed, strict=True))
 
 
-def _generator_states() -> list[bytes]:
+def _generator_states(call: checkpointing.Call) -> list[object]:
+    """Of those that the second pass does not get back."""
+    if call.restores_generators:
+        return [random.getstate()]
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
     with checkpointing.unrecorded():
-        return [np.from_dlpack(state).tobytes() for state in states]
+        return [random.getstate(), *(np.from_dlpack(state).tobytes() for state in states)]
 
 
 def _function_name(function: Any) -> str:

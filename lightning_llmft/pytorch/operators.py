@@ -121,6 +121,8 @@ def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str
         # A transfer may still be under way when it returns.
         or (operator.name == "_to_copy" and kwargs.get("device") not in (None, getattr(args[0], "device", None)))
     )
+    global _calls
+    _calls += 1
     return _beneath(0 if is_passed_by else len(_layers), operator, args, kwargs)
 
 
@@ -142,6 +144,10 @@ class _Key:
         self._key, self._keys = key, torch._C.DispatchKeySet(key)
         self._library = torch.library.Library("_", "IMPL")
         self._library.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        # Such as `cond` and `flex_attention`, which dispatch in Python and do not see that fallback.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for higher_order in torch._ops._higher_order_ops.values():
+            higher_order.fallthrough(key)
         self._libraries: dict[str, torch.library.Library] = {}
         self._known: set[str] = set()
         self._modules = 0
@@ -209,6 +215,12 @@ def _free_key() -> _Key | None:
 # From the hardware up.
 _layers: list[Layer] = []
 _routes: list[_Key | _Mode] = []
+_calls = 0
+
+
+def call_number() -> int:
+    """Of the operator that is running. A layer's repeats of it have the same."""
+    return _calls
 
 
 def intercept(layer: Layer, *, as_hardware: bool = False) -> Callable[[], None]:

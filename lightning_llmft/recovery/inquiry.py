@@ -49,7 +49,7 @@ class StepInquiry(StateRepair):
         self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
         self._edits_recur, self._probes.operators.repairs = False, True
         self._recomputed = RecomputedRepair(
-            self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay
+            self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay, self._tolerance
         )
 
     def judge(self, attempt: Attempt) -> StepStats | None:

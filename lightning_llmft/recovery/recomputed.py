@@ -16,6 +16,7 @@ from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.replay import Replay
+from lightning_llmft.recovery.tolerance import ReplayTolerance
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence
 from lightning_llmft.text import listed
 
@@ -28,6 +29,7 @@ class RecomputedRepair:
     _attribution: FaultAttribution
     _executor: Executor
     _replay: Replay
+    _tolerance: ReplayTolerance
 
     def __post_init__(self) -> None:
         self._recipes_generators: set[str] = set()
@@ -65,13 +67,13 @@ class RecomputedRepair:
         if last.changed:
             return last, None
         alarm = findings.alarm if findings.alarm and findings.alarm.kind == "recompute" else None
-        if alarm is None:
-            self._say_repeated(collectives.union(one.region for one in gone))
-            return last, None
         is_wrong = [any(one.is_beyond_round_off for one in attempt.stats.differences) for attempt in attempts]
-        is_faulty = any(one.is_beyond_round_off for one in gone)
-        is_faulty, never_agrees = collectives.broadcast((is_faulty, all(is_wrong)), alarm.rank or 0)
-        if not is_faulty:
+        # Padding from `torch.empty` differs too, and agrees by chance, but it reaches no loss or gradient.
+        has_mattered = is_wrong[-1] or not self._tolerance.are_same_results(first.stats, last.stats)
+        is_faulty = has_mattered and any(one.is_beyond_round_off for one in gone)
+        is_faulty, never_agrees = collectives.broadcast((is_faulty, all(is_wrong)), (alarm and alarm.rank) or 0)
+        if not (alarm and is_faulty):
+            self._say_repeated(collectives.union(one.region for one in gone))
             return last, None
         # Tensor-parallel ranks pass a fault on within the region, so only a rank that saw it alone is named.
         ranks = [rank for rank, wrong in enumerate(collectives.gather(is_wrong[0])) if wrong]

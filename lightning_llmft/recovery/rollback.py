@@ -114,8 +114,8 @@ class Rollback:
     def look_back(self, start: Snapshot, *, errs_often: bool) -> Outcome | None:
         """Runs the steps since ``start`` again, checked, for the faults that went unseen. ``None`` if it cannot tell.
 
-        Unless the device ``errs_often``, a difference from the very first step on is taken for state that is not
-        rewound. And the present is not given up without a copy to return to.
+        A difference from the very first step on is taken for state that is not rewound. Unless the device
+        ``errs_often``, the present is not given up without a copy to return to, nor where steps cannot be compared.
         """
         current, outcome = self._log.current, Outcome(start=start, is_look_back=True)
         has_edits = self._collectives.any(self._log.edits or (current and current.has_edits))
@@ -125,15 +125,13 @@ class Rollback:
             if not (present or errs_often):
                 return None
             with self._executor.excursion():
-                self._repeat(outcome, [], present, errs_often=errs_often)
+                self._repeat(outcome, [], present)
                 has_failed = outcome.evidence.no_two_agree or outcome.evidence.rerun_is_faulty
                 if has_failed and present and self._go_back_to(present, outcome):
                     outcome.evidence, outcome.unexplained = Evidence(), start.step
         return outcome
 
-    def _repeat(
-        self, outcome: Outcome, damaged: list[str], present: Snapshot | None = None, *, errs_often: bool = False
-    ) -> None:
+    def _repeat(self, outcome: Outcome, damaged: list[str], present: Snapshot | None = None) -> None:
         others: list[Trace | None] = []  # passes that differ from the record; None for a visibly faulty one
         while True:
             self.in_a_row.update(damaged)
@@ -167,7 +165,9 @@ class Rollback:
                 continue
             record = Trace.recorded(self._collectives, steps)
             index = None if self._tolerance.is_present else trace.first_difference(record)
-            is_unseen_fault = outcome.is_look_back and (index or errs_often) and not trace.is_worse_than(record)
+            if outcome.is_look_back and self._tolerance.is_present and self._starts_otherwise(steps, trace):
+                index = 0
+            is_unseen_fault = outcome.is_look_back and index and not trace.is_worse_than(record)
             if proof:
                 index, outcome.evidence = proof.at if index is None else index, replace(outcome.evidence, is_proof=True)
             elif index is not None and not (outcome.was_found_late or is_unseen_fault or record.is_worse_than(trace)):
@@ -183,6 +183,11 @@ class Rollback:
                 self._health.arrive()
                 return None
             _note(outcome, state_is_wrong=True)
+
+    def _starts_otherwise(self, steps: list[Step], trace: Trace) -> bool:
+        """Noise has had no step to compound in when the first loss is computed."""
+        first = steps[0].stats if steps else None
+        return self._collectives.any(first and not self._tolerance.are_same_losses(first, trace.results[0][0]))
 
     def _find_culprit(self, steps: list[Step], trace: Trace) -> None:
         """Only the first step that differs can tell: the reduce has spread the fault by the next."""

@@ -150,15 +150,16 @@ class StateRepair(Conclusions):
     def _look_back(self) -> Attempt | None:
         """Bad devices repeat, so earlier faults may have gone unseen. Returns the new attempt at the open window."""
         is_due, self._owes_look_back = self._owes_look_back, False
-        if not is_due or (start := self._unexamined_since()) is None:
+        if not is_due or (since := self._unexamined_since()) is None:
             return None
-        if (outcome := self._rollback.look_back(start, errs_often=self._errs_often)) is None:
-            return None
-        step, was_cut_off = self._loop.step, self._schedule.cut_off
-        self._has_looked_back = outcome.unexplained is None or self._errs_often
-        self._report_examination(outcome, step, "a look-back found an earlier fault")
-        if self._has_looked_back:
-            self._schedule.examined_before = step
-        else:  # a second fault will settle it
-            self._schedule.cut_off = was_cut_off
-        return outcome.attempt
+        step, attempt = self._loop.step, None
+        # A fault in the very first step looks like state that is not rewound, so the newer snapshot gets a try too.
+        for start in [snapshot for snapshot in self.snapshots.kept if since.step <= snapshot.step < step]:
+            if (outcome := self._rollback.look_back(start, errs_often=self._errs_often)) is None:
+                break
+            self._has_looked_back, self._schedule.examined_before = True, step
+            self._report_examination(outcome, step, "a look-back found an earlier fault")
+            attempt = outcome.attempt
+            if outcome.unexplained is None or outcome.wrong_since is not None:
+                break
+        return attempt

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from lightning_llmft.engine.events import Noise
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.operator_checks import OperatorChecks
+from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.recovery.fingerprint import Fingerprint, measure_noise
 
 # What round-off in one operator may grow to in the worst gradient: in half precision, in TF32, and in fp32.
@@ -21,7 +23,7 @@ _SETTLING_TOLERANCE = 0.02
 
 
 class ReplayTolerance:
-    """Its methods are collectives.
+    """Its methods are collectives, unless they say otherwise.
 
     Attributes:
         is_measured: Whether the self-test has seen a finite step repeat.
@@ -70,6 +72,20 @@ class ReplayTolerance:
             return last.agrees(other, self.value) and (not self.losses_repeat or last.has_same_losses(other))
 
         return [not count for count in self._collectives.sums([not agrees(other) for other in earlier])]
+
+    def are_same_losses(self, one: StepStats, other: StepStats) -> bool:
+        """On this rank alone."""
+        allowed = 0.0 if self.losses_repeat else self.value
+        return len(one.losses) == len(other.losses) and np.allclose(
+            one.losses, other.losses, allowed, 0, equal_nan=True
+        )
+
+    def are_same_results(self, one: StepStats, other: StepStats) -> bool:
+        """On this rank alone: the losses, and what was measured of its own gradients."""
+        norms = one.sizes["grad_norm"]
+        is_close = np.allclose(norms.values, other.sizes["grad_norm"].aligned(norms.names), self.value, 0)
+        have_same_slopes = self.value > 0 or np.array_equal(one.slopes.values, other.slopes.values)
+        return is_close and have_same_slopes and self.are_same_losses(one, other)
 
     def is_round_off(self, one: Fingerprint, other: Fingerprint) -> bool:
         is_close = self._collectives.all(one.distance(other) <= max(self.value, self.round_off))

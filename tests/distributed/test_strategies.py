@@ -111,8 +111,9 @@ def _nan(values, _):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 @on_ranks(3)
 def test_an_audit_finds_the_rank_of_the_smallest_fault(layout):
-    run = recover([gradient_fault(3, bits=10, rank=2)], DualRecovery(audit_every=1), **under(layout, steps=5))
-    expect(blamed(run), [(3, "transient", 2)])
+    # The first is of round-off size, so it is repaired without blame.
+    faults = [gradient_fault(2, bits=10, rank=1), gradient_fault(3, bits=20, count=10, rank=2)]
+    expect(blamed(recover(faults, DualRecovery(audit_every=1), **under(layout, steps=5))), [(3, "transient", 2)])
 
 
 @pytest.mark.slow

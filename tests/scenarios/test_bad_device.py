@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_llmft import (
     ConfigurationError,
@@ -45,6 +46,38 @@ def test_a_healthy_run_keeps_its_bits_at_every_budget(budget, precision):
     assert run.alarms == []
 
 
+def with_flex_attention(hidden):
+    heads = hidden.detach()[:, None].contiguous()
+    return hidden + flex_attention(heads, heads.clone(), heads.clone())[:, 0]
+
+
+def with_a_branch(hidden):
+    return torch.cond(hidden.sum() > 0, torch.sin, torch.cos, (hidden,))
+
+
+def with_an_expanded_target(hidden):
+    return hidden + torch.ones(WIDTH).expand(hidden.shape).masked_fill_(torch.arange(WIDTH) < 4, 0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        *(pytest.param(one, marks=pytest.mark.slow) for one in (with_flex_attention, with_a_branch)),
+        with_an_expanded_target,
+    ],
+)
+def test_unusual_operators_keep_their_bits(unusual):
+    class Model(TinyLM):
+        def forward(self, tokens):
+            return self.head(unusual(self.embed(tokens)))
+
+    torch.compiler.reset()
+    run = fit([FaultDetector(budget=4), DualRecovery()], Model, steps=6)
+    assert_same(run, fit([], Model, steps=6))
+    assert run.alarms == []
+
+
 def test_the_detector_alone_names_the_device_and_changes_nothing():
     run = fit([FaultInjector([mild(step=3)]), FaultDetector(budget=math.inf)], steps=5)
     assert_same(run, fit([FaultInjector([mild(step=3)])], steps=5))
@@ -64,10 +97,21 @@ def test_a_device_that_is_wrong_in_every_pass_from_the_start(capsys):
     assert "came from drills" in capsys.readouterr().out
 
 
-def test_a_fault_that_repeats_exactly_stops_the_run():
-    stuck = Fault(site="operator", step=0, operator="product", shape="zeros", kind="permanent")
-    with pytest.raises(UnrecoverableFault, match=r"step 0: .*mm.*persistent: host"):
-        fit([FaultInjector([stuck]), DualRecovery()], steps=3)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_checked_pass_is_struck_where_a_bare_one_is(seed):
+    bare, checked = (
+        fit([FaultInjector([mild(step=step) for step in (1, 2)], seed=seed), *others], steps=3)
+        for others in ([], [FaultDetector(budget=math.inf)])
+    )
+    assert checked.flips == bare.flips != []
+    assert_same(checked, bare)
+
+
+@pytest.mark.parametrize(("step", "budget"), [(0, 0.01), (2, math.inf)])
+def test_a_fault_that_repeats_exactly_stops_the_run(step, budget):
+    stuck = Fault(site="operator", step=step, operator="product", shape="zeros", kind="permanent")
+    with pytest.raises(UnrecoverableFault, match=r"mm.*persistent: host"):
+        fit([FaultInjector([stuck]), FaultDetector(budget=budget), DualRecovery()], steps=step + 4)
     assert [(strike["evidence"], strike["exclude"]) for strike in strikes()] == [("proof", True)]
 
 
@@ -89,13 +133,16 @@ def test_a_look_back_repairs_what_went_unseen_and_probation_what_follows():
     assert not same_weights(without, run)
 
 
-def test_a_fault_in_the_first_step_of_the_older_snapshot_waits_for_a_second_strike():
-    faults = [mild(step=4), gradient_fault(9), gradient_fault(10)]
-    run = recover(faults, DualRecovery(snapshot_every=4), steps=12, logs=False)
-    assert run.faults[-1] == (4, "corrupt_state", "rollback")
+def test_a_fault_in_the_first_step_of_the_older_snapshot_stays_and_later_ones_do_not():
+    faults = [mild(step=4), mild(step=9), gradient_fault(10)]
+    run = fit([FaultInjector(faults), DualRecovery(snapshot_every=4)], steps=12)
+    assert run.faults == [(10, "transient", "replay"), (9, "corrupt_state", "rollback")]
+    assert [event["first_step"] for event in events() if event["event"] == "unrepeated"] == [4]
+    assert same_weights(run, fit([FaultInjector(faults[:1])], steps=12))
 
 
-def test_a_look_back_keeps_the_present_where_the_steps_read_a_global():
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_a_look_back_keeps_the_present_where_the_steps_read_a_global(is_noisy):
     weight = [1.0]
 
     class Weighted(TinyLM):
@@ -106,8 +153,13 @@ def test_a_look_back_keeps_the_present_where_the_steps_read_a_global():
         def on_train_batch_start(self, trainer, *_):
             weight[0] = 1 + trainer.global_step / 100
 
-    run = recover([gradient_fault(5)], others=lambda: [Schedule()], make_model=Weighted, steps=7)
+    callbacks = [Schedule(), FaultInjector([mild(step=5)]), FaultDetector(budget=math.inf), DualRecovery()]
+    with noise("gelu_backward", is_noisy):
+        run = fit(callbacks, Weighted, steps=7)
     assert run.faults == [(5, "transient", "replay")]
+    assert [event["first_step"] for event in events() if event["event"] == "unrepeated"] == [0]
+    if not is_noisy:
+        assert_same(run, fit([Schedule()], Weighted, steps=7))
 
 
 def test_probation_ends():

@@ -1,5 +1,7 @@
 """Mild faults in a forward pass, which only activation checkpointing's second pass can show."""
 
+import random
+
 import lightning as L
 import pytest
 import torch
@@ -54,7 +56,7 @@ def test_the_detector_alone_reports_and_changes_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"accumulate_grad_batches": 3}, {"precision": "bf16-mixed"}], ids=str)
+@pytest.mark.parametrize("options", [{"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}], ids=str)
 def test_a_fault_in_the_replay_too(options):
     first_of_replay = 4 * options.get("accumulate_grad_batches", 1)
     device = erring("gelu", at(0, first_of_replay + 1), lambda result: result.view(-1)[:4].fill_(4))
@@ -101,6 +103,39 @@ def test_a_recipe_that_begins_to_keep_state_is_not_blamed(reentrant):
     run = fit([FaultDetector(), DualRecovery()], make_model=Model, steps=7)
     assert (run.incidents, run.alarms, logged("unrepeatable_regions")) == ([], [], [["blocks.1"]])
     assert_same(run, fit(make_model=Model, steps=7))
+
+
+def test_leftovers_in_padding_blame_nobody():
+    leftovers = iter([0.0] * 8 + [7.0] + [0.0] * 100)  # the allocator's, which no rewind reaches
+
+    class Padded(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.activation = torch.nn.GELU()
+
+        def forward(self, hidden):
+            return self.activation(torch.nn.functional.pad(hidden, (0, 1), value=next(leftovers)))[..., :-1]
+
+    class Model(checkpointed()):
+        def __init__(self):
+            super().__init__()
+            self.blocks[1].mlp[1] = Padded()
+
+    run = fit([FaultDetector(), DualRecovery()], make_model=Model, steps=5)
+    assert (run.faults, logged("recomputed_again")) == ([], [["blocks.1"]])
+
+
+def test_pythons_random_numbers_raise_no_alarm():
+    class Jittered(torch.nn.GELU):
+        def forward(self, hidden):
+            return super().forward(hidden) * (1 + (random.random() < 0.3))
+
+    class Model(checkpointed()):
+        def __init__(self):
+            super().__init__()
+            self.blocks[1].mlp[1] = Jittered()
+
+    assert [alarm for alarm in fit([FaultDetector()], make_model=Model, steps=12).alarms if alarm.severe] == []
 
 
 @pytest.mark.slow

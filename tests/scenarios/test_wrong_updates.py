@@ -276,6 +276,12 @@ def test_hooks_on_the_optimizer_raise_no_alarm():
     assert_same(run, fit([Hooks()], steps=6))
 
 
+@pytest.mark.slow
+def test_updates_are_still_checked_once_something_has_been_compiled():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert len(update_alarms(fit([FaultInjector([wrong_update(3)]), FaultDetector()], steps=5))) == 1
+
+
 def test_a_wrapper_around_the_step_raises_no_alarm():
     class Wrap(Callback):
         def on_train_batch_start(self, trainer, module, *_):

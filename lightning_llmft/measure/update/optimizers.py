@@ -21,9 +21,10 @@ _NAMES = {inspect.unwrap(getattr(torch.optim, name).step): name for name in (*_E
 
 def algorithm_of(optimizer: Optimizer) -> str | None:
     """``Adam`` for AdamW too. None unless its class has the step of one of PyTorch's, and adds nothing to it."""
-    kind = type(optimizer)
+    kind: Any = type(optimizer)
     name = _NAMES.get(inspect.unwrap(kind.step))
-    if name is None or kind._init_group is not getattr(torch.optim, name)._init_group:  # type: ignore[attr-defined]
+    # torch.compile wraps this method anew for each class.
+    if name is None or len({inspect.unwrap(one._init_group) for one in (kind, getattr(torch.optim, name))}) > 1:
         return None
     # A decorator that copies its function's attributes would pass for PyTorch's own.
     step: Any = kind.step
