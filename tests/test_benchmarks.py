@@ -118,7 +118,7 @@ def test_counts(capsys):
 def test_a_short_soak(capsys):
     soak.main(["--steps", "150", "--faults", "30"])
     printed = capsys.readouterr().out
-    assert "audit_every=1: the same bits" in printed and "defaults: other bits" in printed
+    assert "audit_every=1: the same bits" in printed and "defaults: the same bits" in printed
 
 
 def test_a_short_soak_on_a_bad_device(capsys):

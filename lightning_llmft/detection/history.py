@@ -60,10 +60,12 @@ class Window:
     What is missing is NaN. What a subclass fits to the table is kept, since replays compare many passes with one past.
     """
 
+    _dtype: type = np.float64
+
     def __init__(self, length: int, statistics: Iterable[str]) -> None:
         self._rows: dict[str, dict[str, int]] = {statistic: {} for statistic in statistics}
         self._steps = np.full(length, -1)
-        self._table = np.full((0, length), np.nan)
+        self._table = np.full((0, length), np.nan, self._dtype)
         self._latest: dict[str, tuple[tuple[str, ...], np.ndarray]] = {}
         self._fit: np.ndarray | None = None
         # A subclass's latest input and what it made of that, since the step compared last is the one added next.
@@ -116,6 +118,8 @@ class Window:
 class History(Window):
     """Compares statistics of many tensors with their last accepted values, all at once and in the order given."""
 
+    _dtype = np.float32  # ample for a logarithm, and quicker to sort
+
     def prepare(self) -> np.ndarray:
         if self._fit is None:
             self._fit = robust_level(self._table)
@@ -123,7 +127,7 @@ class History(Window):
 
     def compare(self, sizes: Sizes) -> Deviation:
         _, rows, now = self._read(sizes)
-        median, spread, record = self.prepare().take(rows, axis=1)
+        median, spread, record = self.prepare().take(rows, axis=1).astype(float)
         return Deviation((now - median) / spread, now - median, now - record)
 
     def add(self, step: int, sizes: Sizes) -> None:
@@ -138,5 +142,5 @@ class History(Window):
     def _read(self, sizes: Sizes) -> tuple[Sizes, np.ndarray, np.ndarray]:
         rows = np.concatenate([self._rows_of(statistic, sizes[statistic].names) for statistic in self._rows])
         values = np.concatenate([sizes[statistic].values for statistic in self._rows], dtype=float)
-        self._seen = sizes, rows, _logarithm(values)
+        self._seen = sizes, rows, _logarithm(values).astype(self._dtype)
         return self._seen

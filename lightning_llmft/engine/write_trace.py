@@ -7,7 +7,8 @@ import numpy as np
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lightning_llmft.measure.index import TensorIndex, TrainingState
-from lightning_llmft.pytorch.writes import listen, storage_key, version_of, versions_of
+from lightning_llmft.measure.stamps import tensor_versions
+from lightning_llmft.pytorch.writes import listen, storage_key, version_of
 
 PARAMETER_GROUPS = "the optimizer's parameter groups"
 
@@ -30,11 +31,11 @@ class WriteTrace:
 
     def note_versions(self, index: TensorIndex) -> None:
         """Writes up to now no longer count."""
-        self.index, self._versions = index, versions_of(index.tensors)
+        self.index, self._versions = index, tensor_versions(index.tensors)
 
     def is_unwritten(self, name: str) -> bool:
         place = self.index.places[name]
-        return self._versions[place] == version_of(self.index.tensors[place])
+        return bool(self._versions[place] == version_of(self.index.tensors[place]))
 
     def listen(self) -> None:
         """From now on, ``before_access`` gets the key of each storage that some code asks for."""
@@ -68,11 +69,11 @@ class WriteTrace:
     def touched(self) -> list[str]:
         self._listening_between_steps.close()
         state, old, reached, self._reached = self._state, self.index, self._reached, None
-        # Where no user code is known to have run, a new tensor can wait for the next scan.
+        # Where no user code is known to have run, a weight that was frozen or thawed can wait for the next scan.
         new = old if reached is None and old.holds(state.optimizers, state.parameter_groups()) else state.index()
         names = [name for key in reached or () for name in old.storages.get(key, ())]
-        if (versions := versions_of(old.tensors)) != self._versions:
-            names += [old.names[place] for place in np.flatnonzero(np.not_equal(versions, self._versions))]
+        if len(written := np.flatnonzero(tensor_versions(old.tensors) != self._versions)):
+            names += [old.names[place] for place in written]
             old.forget_storages()  # `set_` and `resize_` count as writes
         if new is not old:
             was, now = ({name: id(slot.tensor) for name, slot in one.slots.items()} for one in (old, new))

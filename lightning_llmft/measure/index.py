@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_llmft.measure.scan import inner_tensors
+from lightning_llmft.measure.stamps import DictVersions
 from lightning_llmft.pytorch.modules import plain_name
 from lightning_llmft.pytorch.shards import is_distributed, local
 from lightning_llmft.pytorch.writes import Contents, storage_key
@@ -90,7 +91,7 @@ class TensorIndex:
         self._flags = list(map(_requires_grad, self._flagged))
         self._distributed = list(filter(is_distributed, self.tensors))
         self._local_parts = list(map(_shard, self._distributed))
-        self._contents = contents = Contents()
+        self._contents, self._lists = (contents := Contents()), Contents()
         tables = [table for one in self.modules for table in (one._modules, one._parameters, one._buffers)]
         # TorchScript's tables are no dicts, and a lazy parameter comes to life in place.
         self._can_watch = all(isinstance(table, dict) for table in tables) and not any(map(is_lazy, self.parameters))
@@ -101,12 +102,15 @@ class TensorIndex:
             if slot.kind != "optimizer" and isinstance(slot.container, dict) and id(slot.container) not in known:
                 contents.add_entries(slot.container, [slot.key])
         for group in groups:
-            contents.add(group["params"])
+            self._lists.add(group["params"])
         self._numbers: tuple[list[dict[Any, Any]], list[Any], list[type]] = [], [], []
         for optimizer in optimizers:
             contents.add(optimizer.state)
             for entry in optimizer.state.values():
                 self._watch_entry(entry)
+        are_dicts = all(isinstance(one, dict) for one in contents.containers())
+        self._versions = DictVersions(contents.containers() if are_dicts else ())
+        self._stamp = self._versions.read()
 
     def _watch_entry(self, entry: Any) -> None:
         if isinstance(entry, dict):
@@ -118,27 +122,31 @@ class TensorIndex:
             kinds += [type(entry[key]) for key in numbers]
             self._contents.add(entry, [key for key in entry if key not in numbers])
         elif isinstance(entry, list | tuple):
-            self._contents.add(entry)
+            self._lists.add(entry)
         else:
             return
         for inner in entry.values() if isinstance(entry, dict) else entry:
             self._watch_entry(inner)
 
     def is_current(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> bool:
-        entries, keys, kinds = self._numbers
         return (
             self.holds(optimizers, groups)
-            and self._contents.have_same_lengths()
-            and list(map(type, map(dict.get, entries, keys))) == kinds
             and list(map(_requires_grad, self._flagged)) == self._flags
             and all(map(is_, map(_shard, self._distributed), self._local_parts))
         )
 
     def holds(self, optimizers: Sequence[Optimizer], groups: list[Any]) -> bool:
-        """Whether each tensor is still in its place. Quicker than ``is_current``, but blind to new ones."""
+        """Whether each tensor is still in its place, and no other has come. It asks no tensor anything."""
         roots = _roots(optimizers, groups)
         same_roots = len(roots) == len(self._roots) and all(map(is_, roots, self._roots))
-        return self._can_watch and same_roots and self._contents.have_same_members()
+        if not (self._can_watch and same_roots and self._lists.are_same()):
+            return False
+        if (stamp := self._versions.read()) is None or stamp != self._stamp:
+            entries, keys, kinds = self._numbers
+            if not (self._contents.are_same() and list(map(type, map(dict.get, entries, keys))) == kinds):
+                return False
+            self._stamp = stamp
+        return True
 
     def gradients(self) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
         """Names, weights and gradients of the trained weights that have one. The same names are the same tuple."""

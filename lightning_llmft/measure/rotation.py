@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_llmft.measure.index import TensorIndex
 from lightning_llmft.measure.scan import inner_tensors
-from lightning_llmft.pytorch.writes import versions_of
+from lightning_llmft.measure.stamps import tensor_versions
 
 # Every resting tensor is read within this many steps.
 TURNS = 8
@@ -40,7 +40,7 @@ class Rotation:
         places = places if count > 1 or not are_verified else []
         self.resting = {index.names[place]: index.tensors[place] for place in places}
         self._watched = list(self.resting.values())
-        self._versions = versions_of(self._watched)
+        self._versions = tensor_versions(self._watched)
         self.everything = self.awake = self._select(np.arange(len(index.names)))
         turns = [self.everything]
         if places:
@@ -59,9 +59,8 @@ class Rotation:
 
     def written(self) -> list[str]:
         """The resting tensors that PyTorch has written to."""
-        if (now := versions_of(self._watched)) == self._versions:
-            return []
-        return list(itertools.compress(self.resting, np.not_equal(now, self._versions)))
+        is_written = tensor_versions(self._watched) != self._versions
+        return list(itertools.compress(self.resting, is_written)) if is_written.any() else []
 
 
 def _size(tensor: Tensor) -> int:

@@ -335,10 +335,21 @@ extern "C" void llmft_start(const Torch *functions, const int8_t *kinds, const f
     for (int word = 0; word < BLOCK / 4; word++) word_keys[word % 2][word / 2] = key(word) >> 32 | 1;
 }
 
-// Reads `tensor._cdata` from within each of these Python objects, or 0 for `none`.
-extern "C" void llmft_handles(const char *const *objects, int64_t count, int64_t offset, const char *none, void **handles) {
+// Reads one word from within each of these Python objects, such as `tensor._cdata`, or 0 for `none`.
+extern "C" void llmft_fields(const char *const *objects, int64_t count, int64_t offset, const char *none, void **words) {
     for (int64_t index = 0; index < count; index++)
-        handles[index] = objects[index] == none ? nullptr : read<void *>(objects[index] + offset);
+        words[index] = objects[index] == none ? nullptr : read<void *>(objects[index] + offset);
+}
+
+extern "C" void llmft_versions(int64_t (*version_of)(Handle), Handle tensors, int64_t count, int64_t *versions) {
+    for (int64_t index = 0; index < count; index++) {
+        if (index + AHEAD < count) prefetch(tensors[index + AHEAD], IMPL_BYTES);
+        try {
+            versions[index] = version_of(tensors + index);
+        } catch (...) {  // a tensor from inference mode has none
+            versions[index] = 0;
+        }
+    }
 }
 
 extern "C" Summary llmft_describe(Handle tensors, Handle partners, int64_t count, char *table, int64_t room) {

@@ -77,7 +77,8 @@ def library() -> ctypes.CDLL | None:
     addresses = (pointer * len(getters))(*(ctypes.cast(getter, pointer) for getter in getters))
     loaded.llmft_start(addresses, memory_of(kinds), memory_of(float8_values()))
     loaded.llmft_describe.argtypes, loaded.llmft_describe.restype = [pointer, pointer, long, pointer, long], _Summary
-    loaded.llmft_handles.argtypes = [pointer, long, long, pointer, pointer]
+    loaded.llmft_fields.argtypes = [pointer, long, long, pointer, pointer]
+    loaded.llmft_versions.argtypes = [pointer, pointer, long, pointer]
     loaded.llmft_scan.argtypes = [pointer, long, long, ctypes.c_int, ctypes.c_int, pointer]
     loaded.llmft_peak.argtypes, loaded.llmft_peak.restype = [pointer, ctypes.c_int], ctypes.c_double
     return loaded
@@ -88,7 +89,7 @@ def describe(
 ) -> tuple[np.ndarray, bool] | None:
     """The table, and whether all of it is in host memory. None unless all are arrays on the host or a CUDA device."""
     count, room = len(tensors), _USUAL_DIMENSIONS
-    own, others = _handles(loaded, tensors), _handles(loaded, partners) if partners else None
+    own, others = handles(loaded, tensors), handles(loaded, partners) if partners else None
     while True:
         table = np.empty((count, SHAPE + 3 * room), np.int64)
         summary = loaded.llmft_describe(own, others, count, memory_of(table), room)
@@ -99,14 +100,18 @@ def describe(
         room = summary.dimensions
 
 
-def _handles(loaded: ctypes.CDLL, tensors: Sequence[Tensor | None]) -> object:
+def handles(loaded: ctypes.CDLL, tensors: Sequence[Tensor | None]) -> object:
     """Asking Python for each would take as long as all the rest of the table."""
     if (offset := _handle_offset()) is None:
         with torch._C.DisableTorchFunction():  # or a subclass or a mode would be asked for each handle
             return struct.pack(f"{len(tensors)}P", *map(getattr, tensors, repeat("_cdata"), repeat(0)))
-    objects, handles = tuple(tensors), memory_of(bytearray(_POINTER * len(tensors)))
-    loaded.llmft_handles(id(objects) + tuple.__basicsize__, len(objects), offset, id(None), handles)
-    return handles
+    objects, found = tuple(tensors), memory_of(bytearray(_POINTER * len(tensors)))
+    loaded.llmft_fields(id(objects) + tuple.__basicsize__, len(objects), offset, id(None), found)
+    return found
+
+
+def knows_layouts() -> bool:
+    return _handle_offset() is not None
 
 
 @functools.cache

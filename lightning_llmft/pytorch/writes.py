@@ -54,6 +54,9 @@ class Contents:
             self._keys.append(key)
             self._values.append(dict.get(table, key, _MISSING))
 
+    def containers(self) -> list[Any]:
+        return list({id(one): one for one in (*self._containers, *self._tables)}.values())
+
     def have_same_lengths(self) -> bool:
         return list(map(len, self._containers)) == self._lengths
 
