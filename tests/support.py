@@ -205,7 +205,7 @@ def assert_same(run, bare, logs=True):
         assert bits(run.logged) == bits(bare.logged), (run.logged, bare.logged)
 
 
-def recover(hardware, recovery=None, others=lambda: [], logs=True, **options):
+def recover(hardware, recovery=None, others=lambda: [], logs=True, detector=None, **options):
     """Shows that a fault damages an unprotected run, and that a protected one ends like a clean one.
 
     ``hardware`` is a list of faults, or makes a callback that corrupts. ``others`` makes the recipe's callbacks.
@@ -219,7 +219,7 @@ def recover(hardware, recovery=None, others=lambda: [], logs=True, **options):
         warnings.filterwarnings("ignore", ".*never struck")  # faults that wait for a replay
         unprotected = fit([broken(), *others()], **options).state()
     assert on_any_rank(any(bits(unprotected[part]) != bits(clean.state()[part]) for part in ("model", "optimizers")))
-    run = fit([broken(), FaultDetector(), recovery or DualRecovery(), *others()], **options)
+    run = fit([broken(), detector or FaultDetector(), recovery or DualRecovery(), *others()], **options)
     assert_same(run, clean, logs)
     return run
 

@@ -75,7 +75,7 @@ class UpdateCheck:
 
     Attributes:
         thorough: Whether updates are also applied to copies first, so that any wrong bit is found. It is read as each
-            update begins, in steps that run again too, and may differ between ranks.
+            update begins, in steps that run again too.
         coverage: A sentence for the start line.
     """
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from lightning_llmft import DualRecovery, FaultDetector, FaultInjector, FeatureExtractor
+from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, FeatureExtractor
 from lightning_llmft.detection.features import FEATURE_NAMES
 from tests.support import Block, TinyLM, events, fit, gradient_fault
 
@@ -58,3 +58,13 @@ def test_statistics_work_within_twenty_steps():
     (alarm,) = fit([FaultDetector()], lambda: model, steps=20).alarms
     assert (alarm.step, alarm.kind) == (19, "statistics")
     assert "blocks.1.norm.bias" in alarm.reason
+
+
+def test_a_small_fault_in_the_heads_gradient_breaks_the_law_of_its_sum():
+    def z_score(*faults):
+        fit([FaultInjector(list(faults)), extractor := FeatureExtractor()], steps=20)
+        return extractor.features["grad_sum.z_max"], extractor.features["grad_norm.z_max"]
+
+    fault = Fault(step=19, site="weight_grad", parameter="head.weight", bits="sign", count=10)
+    (clean, _), (struck, by_norm) = z_score(), z_score(fault)
+    assert max(clean, by_norm) < 5 < 20 < struck

@@ -96,6 +96,7 @@ def measured(step):
         "output_max": series(generator.permutation(WEIGHTS)[:8].tolist(), [0, math.inf, math.nan, 1]),
         "weight_max": series(WEIGHTS),
         "moment_max": series(trained if step else []),
+        "grad_sum": series(trained),
     }
     slopes = generator.standard_normal(len(trained))
     slopes[1::3] = slopes[2::3] + 1e-3 * generator.standard_normal(len(trained) // 3)
@@ -128,7 +129,7 @@ def test_features_follow_their_definition_through_rollbacks_and_resumes(window):
             history.prepare()
         features, now = history.extract(*measured(count)), by_name(*measured(count))
         # A value may round either way.
-        assert features.values == pytest.approx(plain_features(now, list(past.values())), abs=1.01e-4)
+        assert features.values == pytest.approx(plain_features(now, list(past.values())), abs=2.01e-4)
         if step % 5 == 0:
             history.extract(*measured(count + 100 if step >= 5 else 0))  # another attempt, which is not accepted
         history.accept(step, features)

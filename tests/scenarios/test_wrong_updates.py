@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, U
 from lightning_llmft.pytorch.writes import untraced
 from tests.distributed.strategies import blamed, expect, under
 from tests.frameworks.loops import in_accelerate, in_fabric, in_transformers
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks
 from tests.support import TinyLM, assert_same, events, fit, recover
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -44,13 +45,8 @@ def start_line():
     return [event["message"] for event in events() if event["event"] == "start"][-1]
 
 
-class Thorough(Callback):
-    def __init__(self, is_due=lambda step: True):
-        self.is_due = is_due
-
-    def on_train_batch_start(self, trainer, *_):
-        if loop := next((one._loop for one in trainer.callbacks if isinstance(one, DualRecovery)), None):
-            loop._engine.updates.thorough = self.is_due(trainer.global_step)
+def checking_every_step():
+    return FaultDetector(budget=math.inf)
 
 
 def noisy(base=TinyLM):
@@ -184,9 +180,9 @@ def test_a_second_wrong_update_during_the_rollback_on_a_noisy_device():
         slow(TinyLM, "step", "32-true"),
     ],
 )
-def test_a_thorough_step_finds_the_lowest_bit(model, state, precision):
+def test_a_sampled_step_finds_the_lowest_bit(model, state, precision):
     options = {"make_model": model, "precision": precision, "steps": 4}
-    run = recover([wrong_update(3, bits=0, state=state)], others=lambda: [Thorough(lambda step: step == 3)], **options)
+    run = recover([wrong_update(3, bits=0, state=state)], detector=checking_every_step(), **options)
     assert run.incidents == [(3, *ROLLBACK)]
 
 
@@ -195,8 +191,7 @@ def test_a_thorough_step_finds_the_lowest_bit(model, state, precision):
 @on_ranks(2)
 def test_the_rank_is_named(layout):
     faults = [wrong_update(3, rank=1, parameter="blocks.1.mlp.2.weight"), wrong_update(5, bits=0, rank=1)]
-    on_one_rank = Thorough(lambda step: step in (4, 5) and rank() == 1)
-    run = recover(faults, others=lambda: [on_one_rank], **under(layout, steps=7))
+    run = recover(faults, **under(layout, steps=7))  # the second falls in the probation
     expect(blamed(run), [(3, "corrupt_state", 1), (5, "corrupt_state", 1)])
     expect(unchecked(), [])
 
@@ -223,7 +218,7 @@ def test_healthy_updates_pass_and_keep_their_bits(kind, settings, precision):
         pytest.skip("PyTorch's kernel reads past the end of the momentum, so a bare run does not repeat")
     options = {"make_model": trained_by(kind, **settings), "precision": precision, "steps": 6}
     options |= {"init_scale": 2.0**19} if precision == "16-mixed" else {}
-    run = fit([Thorough(), DualRecovery()], **options)
+    run = fit([checking_every_step(), DualRecovery()], **options)
     assert_same(run, fit(**options))
     assert (update_alarms(run), run.faults, unchecked()) == ([], [], [])
 
