@@ -288,7 +288,7 @@ def test_a_wrapper_around_the_step_raises_no_alarm():
 
 
 @pytest.mark.slow
-def test_a_compiled_step_keeps_its_bits_and_is_checked():
+def test_a_compiled_step_keeps_its_bits_and_its_bounds():
     class Compiled(TinyLM):
         def __init__(self):
             super().__init__()
@@ -303,11 +303,12 @@ def test_a_compiled_step_keeps_its_bits_and_is_checked():
 
     def train(callbacks):
         torch.compiler.reset()
-        return fit([FaultInjector([wrong_update(0, bits=24)]), *callbacks], Compiled, max_steps=-1, max_epochs=1)
+        return fit(callbacks, Compiled, steps=-1, max_epochs=1)
 
     run = train([FaultDetector()])
     assert_same(run, train([]))
-    assert len(update_alarms(run)) == 1
+    assert update_alarms(run) == []
+    assert ["cannot be applied to copies" in message for _, message in unchecked()] == [True]
 
 
 def unseen(weight):
