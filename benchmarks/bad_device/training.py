@@ -1,6 +1,7 @@
 """A tiny transformers model in a Fabric loop, which a benchmark steps by hand."""
 
 import json
+import gc
 import logging
 import tempfile
 import time
@@ -190,9 +191,13 @@ class Training:
 def seconds_in_turns(runs: Sequence[Any], steps: int, block: int = 5) -> list[list[float]]:
     """Processor time of each run's blocks. They take turns, so that all meet the same load."""
     seconds: list[list[float]] = [[] for _ in runs]
+    # A full collection walks all that was imported, takes as long as 40 steps, and falls on whichever run is on.
+    gc.collect()
+    gc.freeze()
     for number in range(-(-steps // block)):
         for turn in range(len(runs)):
             place, began = (number + turn) % len(runs), time.process_time()
             runs[place].run(block)
             seconds[place].append(time.process_time() - began)
+    gc.unfreeze()
     return seconds
