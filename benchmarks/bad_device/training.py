@@ -1,7 +1,7 @@
 """A tiny transformers model in a Fabric loop, which a benchmark steps by hand."""
 
-import json
 import gc
+import json
 import logging
 import tempfile
 import time
