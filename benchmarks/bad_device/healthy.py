@@ -19,6 +19,7 @@ from benchmarks.bad_device.ledger import digest
 from benchmarks.bad_device.results import Line, Results, Sizes
 from benchmarks.bad_device.training import FAMILIES, Recipe, Training, protection, quieten, seconds_in_turns
 from lightning_llmft import FaultDetector
+from lightning_llmft.detection.model import INPUTS, shipped_model
 
 # A longer run is made of such parts, each with its own noise, so that it can be interrupted.
 _LONGEST_PART = 2500
@@ -101,6 +102,7 @@ def harmless(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
 def _seconds(recipe: Recipe, steps: int) -> list[list[float]]:
     with Training(recipe, protection(math.inf)) as warming:  # what a process does once is no cost of a step
         warming.run(3)
+    shipped_model().contributions(dict.fromkeys(INPUTS, 0.0))  # the first alarm imports LightGBM
     with ExitStack() as exits:
         return seconds_in_turns([exits.enter_context(Training(recipe, protection(b))) for b in (0, None)], steps)
 
