@@ -167,7 +167,7 @@ def test_a_region_without_a_module_has_its_functions_name(watch, reentrant):
     run = watch(model, lambda _, inputs: checkpoint(activations, inputs, use_reentrant=reentrant))
     assert run.steps(2) == []
     layer.strike(1)
-    assert run.step() == (("activations", None, False, True),)
+    assert run.step() == (("activations", None, False, True, ""),)
 
 
 @both_kinds
