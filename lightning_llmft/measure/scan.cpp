@@ -40,7 +40,7 @@ namespace {
 
 constexpr int32_t STRIDED = 0, CPU = 0, CUDA = 1, DTYPE_CODES = 128;
 constexpr int64_t BLOCK = 4096, CHUNK = 64 * BLOCK;  // in bytes: what shares a key, and what a thread takes at a time
-constexpr int64_t PREFETCH = 2048, PARALLEL_FROM = 2 * CHUNK, AHEAD = 6, IMPL_BYTES = 192;
+constexpr int64_t PREFETCH = 2048, PARALLEL_FROM = 2 * CHUNK, AHEAD = 6, IMPL_BYTES = 192, STREAMS = 4;
 
 Torch torch;
 int8_t kind_of_code[DTYPE_CODES];
@@ -57,6 +57,13 @@ inline uint64_t key(uint64_t number) {
 
 inline void prefetch(const void *from, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
+}
+
+// A line of the next few pages, which take turns. Memory serves several streams faster than one.
+inline const char *further(const char *line) {
+    constexpr uintptr_t GROUP = STREAMS * BLOCK;
+    uintptr_t address = (uintptr_t)line, number = address % GROUP / 64;
+    return (const char *)(address - address % GROUP + GROUP + number % STREAMS * BLOCK + number / STREAMS * 64);
 }
 
 template <class To> inline To read(const void *from) {
@@ -207,7 +214,7 @@ template <class Lane, class Vector> inline Lane largest(Vector lanes) {
 }
 
 // Whole steps, in single precision. As integers, magnitudes keep their order, with NaN on top.
-template <int kind, bool checksums, bool moments, bool dots> Totals quickly(const char *data, const char *partner, int64_t bytes) {
+template <int kind, bool checksums, bool moments, bool dots> Totals quickly(const char *data, const char *partner, int64_t bytes, bool is_long) {
     Longs checksum = {};
     Words peak32 = {};
     Halves peak16 = {};
@@ -217,8 +224,8 @@ template <int kind, bool checksums, bool moments, bool dots> Totals quickly(cons
         for (int turn = 0; turn < 2; turn++) {
             int64_t at = start + turn * VECTOR;
             if (turn * VECTOR % 64 == 0) {
-                __builtin_prefetch(data + at + PREFETCH);
-                if (dots) __builtin_prefetch(partner + at + PREFETCH);
+                __builtin_prefetch(is_long ? further(data + at) : data + at + PREFETCH);
+                if (dots) __builtin_prefetch(is_long ? further(partner + at) : partner + at + PREFETCH);
             }
             if (checksums) {
                 Longs words = read<Longs>(data + at);
@@ -249,7 +256,7 @@ template <int kind, bool checksums, bool moments, bool dots> Totals quickly(cons
     return found;
 }
 
-using Kernel = Totals (*)(const char *, const char *, int64_t);
+using Kernel = Totals (*)(const char *, const char *, int64_t, bool);
 
 template <int kind, bool checksums> Kernel kernel_for(bool moments, bool dots) {
     return dots ? quickly<kind, checksums, true, true> : moments ? quickly<kind, checksums, true, false> : quickly<kind, checksums, false, false>;
@@ -311,7 +318,7 @@ Totals scan_chunk(const Entry &entry, int64_t chunk, int wanted) {
         int64_t bytes = std::min(BLOCK, end - start), first = start >> shift, count = bytes >> shift;
         const char *data = elements(entry, 0, first, count, buffer);
         const char *partner = paired ? elements(entry, 1, first, count, partner_buffer) : nullptr;
-        Totals found = kernel(data, partner, bytes);
+        Totals found = kernel(data, partner, bytes, start + 2 * STREAMS * BLOCK <= entry.count * size);
         uint64_t checksum = found.checksum * (key(BLOCK / 4 + start / BLOCK) | 1);
         // Beyond these sizes, squares overflow or vanish in single precision. A NaN needs no second look.
         bool is_extreme = found.peak > 0x1p56 || (found.peak > 0 && found.peak < 0x1p-50) ||
