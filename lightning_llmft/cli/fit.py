@@ -21,7 +21,7 @@ from lightning_llmft import DualRecovery, IOProfiler
 from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.callbacks.base import find_callback
 from lightning_llmft.cli.config_parser import ConfigParser, check_values
-from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning
+from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning, noting_own_errors
 from lightning_llmft.cli.output import new_run_folder, without_noise
 from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished, note_run
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
@@ -35,6 +35,11 @@ _LATE_COMPLAINTS = "`val_check_interval`|only supported on CUDA"
 
 
 def run(argv: list[str]) -> int:
+    with noting_own_errors():
+        return _run(argv)
+
+
+def _run(argv: list[str]) -> int:
     configs: list[Path] = []
     options = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
     with without_noise():

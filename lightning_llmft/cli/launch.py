@@ -47,3 +47,22 @@ def fit_to_launcher(trainer: Any) -> None:
 def is_child_of_lightning() -> bool:
     """Lightning kills rank 0 when one of the ranks that it has started fails, and the exit code with it."""
     return not launched_as() and os.environ.get("LOCAL_RANK", "0") != "0"
+
+
+@contextmanager
+def noting_own_errors() -> Iterator[None]:
+    """Tells the job script of an error that a restart would only meet again."""
+    try:
+        yield
+    except Exception as error:
+        is_curable = getattr(error, "exit_code", None) == os.EX_TEMPFAIL or _is_about_a_lost_peer(error)
+        if (name := os.environ.get(ERROR_FILE_VARIABLE)) and not is_curable:
+            with suppress(OSError):
+                (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+                with path.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(printable(f"{type(error).__name__}: {error}") + "\n")
+        raise
+
+
+def _is_about_a_lost_peer(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and (isinstance(error, dist.DistError) or "gloo" in str(error).lower())

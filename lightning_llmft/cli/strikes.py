@@ -39,5 +39,10 @@ def run(argv: list[str]) -> int:
         if drills := sum(record.get("drill") is True for record in records):  # scripts read the table's columns
             print(f"{host} {device}: {drills} of {counted(len(records), 'fault')} came from drills (FaultInjector).")
         rows.append((host, device, str(len(records)), str(records[-1]["step"]), "yes" if place in excluded else "no"))
-    print(aligned(rows) if by_device else f"No device has a fault on record in {path}.")
+    if by_device:
+        print(aligned(rows))
+    elif logs or any(path.rglob("llmft-events*.jsonl")):  # a run without faults writes no strike log
+        print(f"No device has a fault on record in {path}.")
+    else:
+        print(f"Nothing is known about any device: {path} holds no {STRIKE_LOG_NAME}, and no event log of a run.")
     return 0

@@ -79,6 +79,8 @@ class RecoveryPolicy(StepInquiry):
             try:
                 self._schedule.take()
             except (OSError, UnsupportedSetup) as error:
+                if isinstance(error, OSError) and self._schedule.put_off(error):
+                    return
                 self._consensus.failure = f"no snapshot could be taken. {error}"
                 if self._collectives.is_alone:
                     self.review()

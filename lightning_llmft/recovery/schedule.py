@@ -1,10 +1,12 @@
 """When snapshots are taken, and how the ranks come to hold the same ones."""
 
+import warnings
 from dataclasses import dataclass
 
 from lightning_llmft.engine.consensus import Findings
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.io.phases import phase
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.snapshots import Snapshots
@@ -12,6 +14,8 @@ from lightning_llmft.recovery.step_log import StepLog
 
 # Retained batches may take this much, or as much as a snapshot, before the next snapshot is taken early.
 _RETAINED_BYTES = 256_000_000
+# While no snapshot can be written, they may take this many times as much.
+_OVERDRAFT = 2
 
 
 @dataclass(eq=False)
@@ -37,7 +41,7 @@ class SnapshotSchedule:
     def __post_init__(self) -> None:
         self.examined_before = 0
         self._retained = 0
-        self.cut_off = self.is_unconfirmed = self.cuts_off = self._is_asked_for = False
+        self.cut_off = self.is_unconfirmed = self.cuts_off = self._is_asked_for = self._is_put_off = False
 
     def is_due(self) -> bool:
         if self._log.current is not None:
@@ -45,7 +49,7 @@ class SnapshotSchedule:
         if self.cut_off or self._is_asked_for or not self._snapshots.kept:
             return True
         newest = self._snapshots.kept[-1].step
-        too_much = self._retained > max(_RETAINED_BYTES, self._snapshots.size)
+        too_much = self._retained > self._most_retained
         return too_much or self._loop.step - newest >= self._every or newest < self.examined_before - 1
 
     def take(self) -> None:
@@ -55,11 +59,25 @@ class SnapshotSchedule:
             sums, own = self._verifier.sums.by_name(), self._verifier.self_updating
             self._snapshots.take(self._loop.step, sums, own if overlap else None)
         self.cuts_off = self._attributes.note_snapshot() or self.cut_off
-        self.is_unconfirmed, self.cut_off, self._is_asked_for = True, False, False
+        self.is_unconfirmed, self.cut_off, self._is_asked_for, self._is_put_off = True, False, False, False
         self._sink.count("snapshots")
         if self._loop.collectives.is_alone:
             self._log.edits = []
             self._confirm(self.cuts_off)
+
+    def put_off(self, error: OSError) -> bool:
+        """After ``take`` has failed. Returns whether the older snapshot can serve until the next try."""
+        if self.cut_off or not self._snapshots.kept or self._retained > self._most_retained * _OVERDRAFT:
+            return False
+        if not self._is_put_off:
+            message = f"{error} The snapshot of step {self._snapshots.kept[-1].step} serves until another fits."
+            warnings.warn(f"step {self._loop.step}: {message}", LLMFTWarning, stacklevel=2)
+        self._is_put_off = self._is_asked_for = True
+        return True
+
+    @property
+    def _most_retained(self) -> int:
+        return max(_RETAINED_BYTES, self._snapshots.size)
 
     def settle(self, findings: Findings) -> None:
         kept = self._snapshots.kept

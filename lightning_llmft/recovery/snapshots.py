@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,10 +118,13 @@ class Snapshots:
         self.size = sum(_size(slot.tensor) for slot in slots.values())
         held = {id(one): one.size for snapshot in self.kept for one in snapshot.copies.values()}
         self._store.require(sum(held.values()) + sum(map(_size, fresh.values())))
-        for name, tensor in fresh.items():
-            still = changed_by_passes is not None and name not in changed_by_passes and slots[name].kind != "buffer"
-            handle = self._store.put(part := local(tensor), overlap=still)
-            copies[name] = _Copy(handle, sums[name], part.device, _size(tensor), wrapper_of(tensor))
+        with ExitStack() as undo:
+            for name, tensor in fresh.items():
+                still = changed_by_passes is not None and name not in changed_by_passes and slots[name].kind != "buffer"
+                handle = self._store.put(part := local(tensor), overlap=still)
+                undo.callback(self._store.release, handle)
+                copies[name] = _Copy(handle, sums[name], part.device, _size(tensor), wrapper_of(tensor))
+            undo.pop_all()
         names = {id(slot.tensor): name for name, slot in slots.items()}
         layouts = [
             {owner: _map_leaves(entry, lambda leaf: _placeholder(leaf, names)) for owner, entry in state.items()}

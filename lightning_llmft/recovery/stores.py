@@ -3,22 +3,26 @@
 import contextlib
 import itertools
 import shutil
+import socket
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import psutil
 import torch
+from filelock import FileLock
 from torch import Tensor
 
-from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.errors import LLMFTWarning, UnsupportedSetup
 from lightning_llmft.measure.copies import copy_of, is_packed
 from lightning_llmft.pytorch.bits import raw_bytes
-from lightning_llmft.text import byte_size
+from lightning_llmft.text import byte_size, listed, say
 
 # Left for the data loader, activations and everything else on the host.
 _HEADROOM = 0.8
+_PREFIX = "llmft-snapshots-"
 
 
 class Store(Protocol):
@@ -46,7 +50,7 @@ class Store(Protocol):
 
 def open_store(folder: Path | None, limit: int | None, neighbours: int) -> Store:
     """``neighbours`` counts the ranks that share this host's memory and disks."""
-    return FolderStore(folder, neighbours) if folder else HostStore(limit, neighbours)
+    return FolderStore(folder, limit, neighbours) if folder else HostStore(limit, neighbours)
 
 
 def _is_array(tensor: Tensor) -> bool:
@@ -137,18 +141,26 @@ class HostStore:
 
 
 class FolderStore:
-    """Raw bytes in a private subfolder, which is removed at the end. Snapshots do not outlive a run."""
+    """Raw bytes in a private subfolder, which is removed at the end. What a full disk refuses goes to host memory."""
 
-    def __init__(self, folder: Path, neighbours: int = 1) -> None:
-        self._neighbours = neighbours
+    def __init__(self, folder: Path, limit: int | None = None, neighbours: int = 1) -> None:
+        self._limit, self._neighbours = limit, neighbours
+        self._reserved = (1 - _HEADROOM) * available_host_memory()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._folder = Path(tempfile.mkdtemp(prefix="llmft-snapshots-", dir=folder))
+            _remove_abandoned(folder)
+            # Locked before it has the name by which other runs look for it.
+            new = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=folder))
+            self._lock = _lock_of(new, socket.gethostname())
+            with contextlib.suppress(NotImplementedError):  # a file system without locks
+                self._lock.acquire()
+            self._folder = new.rename(folder / new.name.removeprefix("."))
         except OSError as error:
             raise UnsupportedSetup(f"DualRecovery cannot write to `snapshot_dir` {folder}: {error}.") from error
         self.place = f"disk in {folder}"
         self._numbers = itertools.count()
-        self._held = 0
+        self._in_memory = 0
+        self._was_measured = self._has_overflowed = False
 
     def finish_copies(self) -> None:
         pass
@@ -157,9 +169,23 @@ class FolderStore:
         if not _is_array(tensor):
             return copy_of(tensor, torch.device("cpu"))
         path = self._folder / f"{next(self._numbers)}.bin"
-        path.write_bytes(np.from_dlpack(raw_bytes(tensor.detach().cpu())).data)
-        self._held += tensor.nbytes
+        try:
+            path.write_bytes(np.from_dlpack(raw_bytes(tensor.detach().cpu())).data)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            return self._put_in_memory(tensor, f"Snapshots cannot be written to {self._folder.parent}: {error}.")
         return path, tensor.shape, tensor.dtype
+
+    def _put_in_memory(self, tensor: Tensor, cause: str) -> Tensor:
+        is_allowed = self._limit is None or self._in_memory + tensor.nbytes <= self._limit
+        if not is_allowed or self._neighbours * tensor.nbytes > available_host_memory() - self._reserved:
+            raise OSError(f"{cause} Host memory has no room for them either.")
+        if not self._has_overflowed:
+            self._has_overflowed = True
+            warnings.warn(f"{cause} Until they can, host memory takes them.", LLMFTWarning, stacklevel=2)
+        self._in_memory += tensor.nbytes
+        return copy_of(tensor, torch.device("cpu"))
 
     def get(self, handle: Any) -> Tensor | None:
         if isinstance(handle, Tensor):
@@ -174,12 +200,15 @@ class FolderStore:
 
     def release(self, handle: Any) -> None:
         if not isinstance(handle, Tensor):
-            path, shape, dtype = handle
-            path.unlink(missing_ok=True)
-            self._held -= shape.numel() * dtype.itemsize
+            with contextlib.suppress(OSError):
+                handle[0].unlink()
+        elif _is_array(handle):
+            self._in_memory -= handle.nbytes
 
     def require(self, size: int, also_on_host: int = 0) -> None:
-        if size > (room := self._held + shutil.disk_usage(self._folder).free // self._neighbours):
+        """Only at the start. Later a write finds out."""
+        is_start, self._was_measured = not self._was_measured, True
+        if is_start and size > (room := shutil.disk_usage(self._folder).free // self._neighbours):
             raise UnsupportedSetup(
                 f"DualRecovery needs {byte_size(size)} of {self.place} for snapshots, and {byte_size(room)} is "
                 "free. Choose another `snapshot_dir`, or use FaultDetector alone."
@@ -190,6 +219,32 @@ class FolderStore:
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+        self._lock.release()
+
+
+def _lock_of(folder: Path, host: str) -> FileLock:
+    return FileLock(folder / f"{host}.lock", timeout=0, thread_local=False)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What killed runs left. A lock may not reach other hosts, so a free one is believed only on its own."""
+    removed, doubtful = [], []
+    for folder in sorted(one for one in parent.glob(f"{_PREFIX}*") if one.is_dir() and not one.is_symlink()):
+        with contextlib.suppress(OSError):  # in use, gone meanwhile, or another user's
+            host = next((lock.stem for lock in folder.glob("*.lock")), None)
+            try:
+                with _lock_of(folder, host) if host else contextlib.nullcontext():
+                    if host == socket.gethostname():
+                        shutil.rmtree(folder)
+                        removed.append(folder.name)
+                    elif any(folder.glob("*.bin")):
+                        doubtful.append(folder.name)
+            except NotImplementedError:
+                doubtful.append(folder.name)
+    if removed:
+        say(f"removed the snapshots that killed runs left in {parent}: {listed(removed)}.")
+    if doubtful:
+        say(f"{parent} holds snapshots that may be left from killed runs: {listed(doubtful)}. If so, delete them.")
 
 
 def available_host_memory(root: Path = Path("/")) -> int:

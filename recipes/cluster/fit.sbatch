@@ -14,9 +14,17 @@ set -uo pipefail
 out=${1:?Give the output folder first, then the options of llmft fit.}
 shift
 
+# A rank with an error of its own says so in this file. The status cannot: its peers hang, and are killed.
+export LLMFT_ERROR_FILE=$out/llmft-error-${SLURM_JOB_ID}-${SLURM_RESTART_COUNT:-0}.txt
+
 # Not --kill-on-bad-exit, whose kills would hide the exit code.
 srun --wait=120 llmft fit "$@" --out "$out"
 status=$?
+
+if [[ -s $LLMFT_ERROR_FILE ]] && ((status > 128)); then
+    echo "Not requeueing, since a rank had this error: $(head -n 1 "$LLMFT_ERROR_FILE")" >&2
+    exit 1
+fi
 
 # 75 is a persistent fault, and above 128 a signal. Anything else would only happen again.
 if ((status != 75 && status <= 128)); then
