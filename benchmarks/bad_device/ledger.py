@@ -88,10 +88,10 @@ def _load(training: Training, state: list[Tensor], step: int) -> None:
     training.steps = step
 
 
-def harmful_steps(recipe: Recipe, faults: Sequence[Fault], steps: int) -> set[int]:
+def harmful_steps(recipe: Recipe, faults: Sequence[Fault], steps: int, seed: int = 0) -> set[int]:
     """Where a fault changes the gradient or the state at all. An unprotected run is put right after each."""
     recipe, harmful, due = replace(recipe, noise=None), set(), {fault.step for fault in faults}
-    with Training(recipe) as clean, Training(recipe, [FaultInjector(faults)]) as struck:
+    with Training(recipe) as clean, Training(recipe, [FaultInjector(faults, seed=seed)]) as struck:
         ledgers = Ledger(clean), Ledger(struck)
         for step in range(steps):
             if step not in due:
@@ -120,10 +120,12 @@ class Repairs(NamedTuple):
         return len(self.harmful - self.left)
 
 
-def count_repairs(recipe: Recipe, faults: Sequence[Fault], callbacks: Sequence[Any], steps: int) -> Repairs:
+def count_repairs(
+    recipe: Recipe, faults: Sequence[Fault], callbacks: Sequence[Any], steps: int, seed: int = 0
+) -> Repairs:
     """Faults after a stop count as left."""
-    harmful = harmful_steps(recipe, faults, steps)
-    with Training(recipe, [FaultInjector(faults), *callbacks]) as training:
+    harmful = harmful_steps(recipe, faults, steps, seed)
+    with Training(recipe, [FaultInjector(faults, seed=seed), *callbacks]) as training:
         ledger = Ledger(training)
         training.run(steps).verify()
     left = ledger.wrong_steps(recipe) | {step for step in harmful if step not in ledger.updates}

@@ -20,16 +20,21 @@ def spaced_faults(count: int, every: int = 2, **fields: Any) -> tuple[list[Fault
     return [Fault(step=step, site="operator", **fields) for step in range(FIRST_FAULT, steps, every)], steps
 
 
-def _repaired(recipe: Recipe, count: int, fields: dict[str, Any], options: dict[str, Any]) -> tuple[Any, ...]:
+def _repaired(
+    recipe: Recipe, count: int, fields: dict[str, Any], options: dict[str, Any], seed: int = 0
+) -> tuple[Any, ...]:
     faults, steps = spaced_faults(count, **fields)
-    repairs = count_repairs(recipe, faults, protection(**options), steps)
+    repairs = count_repairs(recipe, faults, protection(**options), steps, seed)
     return repairs.repaired, len(repairs.harmful), repairs.stop, repairs.crashes
 
 
 def defaults(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:
-    """Defaults, a fault in every third step."""
-    repaired, total, stop, _ = results.of(_repaired, recipe, sizes.scaled(99), {"every": 3}, {})
-    yield share_line("Defaults, a fault in every third step", repaired, total, "repaired", 0.95, stop)
+    """Defaults, a fault in every third step, on --trials devices: much depends on when the first fault is found."""
+    runs = [results.of(_repaired, recipe, sizes.scaled(99), {"every": 3}, {}, seed) for seed in range(sizes.trials)]
+    repaired, totals, stops, _ = zip(*runs, strict=True)
+    done = f"repaired ({', '.join(f'{one}/{total}' for one, total in zip(repaired, totals, strict=True))})"
+    stop = next(filter(None, stops), None)
+    yield share_line("Defaults, a fault in every third step", sum(repaired), sum(totals), done, 0.95, stop)
 
 
 def recompute(recipe: Recipe, sizes: Sizes, results: Results) -> Iterator[Line]:

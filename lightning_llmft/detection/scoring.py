@@ -25,6 +25,8 @@ _LONGEST_BURST = 32
 _SURGE_KEPT = 0.9
 # No rollback reaches further back than this many false alarms.
 _UNDOABLE = 256
+# In log-odds. The threshold takes hundreds of steps to sink this far, in a run that is quieter than most.
+_NEAR = 3.0
 
 
 class Suspicion(NamedTuple):
@@ -104,6 +106,7 @@ class Scorer:
         self._rate = rate
         self._setting = [model.name, rate]
         self.threshold = Threshold(model.threshold_for(rate), rate)
+        self.is_near_miss = False
 
     def share_among(self, ranks: int) -> None:
         """Any rank's alarm replays the whole job, so each starts from its share of the rate."""
@@ -111,6 +114,7 @@ class Scorer:
 
     def suspect(self, features: Mapping[str, float]) -> Suspicion | None:
         margin = self.model.score(features) - self.threshold.value if is_scored(features) else 0.0
+        self.is_near_miss = -_NEAR < margin < 0
         severe = _severe_statistic(features)
         if severe:
             margin = max(margin, math.log(10) * (features[f"{severe}.over_record"] - _SEVERE_OVER_RECORD))

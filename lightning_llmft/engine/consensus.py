@@ -49,6 +49,7 @@ class _Report(NamedTuple):
     wrong_results: list[WrongResult]
     events: list[Event]
     is_void: bool
+    is_near_miss: bool
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Findings:
         snapshots: How many ranks hold a snapshot that is not confirmed yet.
         cut_off: Whether some rank's new snapshot makes the older one useless.
         passes_differ: Whether the two forward passes of some rank's checkpointed region do, by however little.
+        is_near_miss: Whether some rank came close to an alarm.
     """
 
     changed: list[str] = field(default_factory=list)
@@ -78,6 +80,7 @@ class Findings:
     cut_off: bool = False
     wrong_results: dict[int, list[WrongResult]] = field(default_factory=dict)
     passes_differ: bool = False
+    is_near_miss: bool = False
 
     @property
     def concern_state(self) -> bool:
@@ -135,8 +138,9 @@ class Consensus:
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
         late, wrong, events = monitor.late_alarm(), monitor.wrong_results(), monitor.take_events()
         is_void = bool(stats and stats.differences and stats.checkpoint_error)
+        is_near = bool(stats) and monitor.is_near_miss
         own = _Tally(
-            found=bool(changed or late or alarm or self.failure or self._notices or wrong or events or is_void),
+            found=any((changed, late, alarm, self.failure, self._notices, wrong, events, is_void, is_near)),
             check_cost=monitor.sampling.cost,
             digest=self.replicas.digest(),
             snapshots=snapshot,
@@ -166,7 +170,7 @@ class Consensus:
         if tally.found or tally.digest:
             extreme = bool(features and is_extreme(features.values))
             report = _Report(
-                changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong, events, is_void
+                changed, late, alarm, extreme, self.failure, is_origin, self._notices, wrong, events, is_void, is_near
             )
             findings, self._notices, self.failure = self._merge(findings, report), [], None
         if tally.digest:
@@ -207,6 +211,7 @@ class Consensus:
             alarm=max(alarms, key=lambda pair: pair[0])[1] if alarms else None,
             is_extreme=any(report.is_extreme for report in reports),
             failure=next(failures, None),
+            is_near_miss=any(report.is_near_miss for report in reports),
             wrong_results={rank: report.wrong_results for rank, report in enumerate(reports) if report.wrong_results},
         )
 

@@ -88,6 +88,11 @@ class Monitor:
         self.sampling.end_passes()
         return Attempt(stats, changed.result())
 
+    @property
+    def is_near_miss(self) -> bool:
+        """Of the step that was assessed last."""
+        return self._scorer.is_near_miss and self.sampling.near_misses_left > 0
+
     def wrong_results(self) -> list[WrongResult]:
         """Of all passes since the last call."""
         return self._probes.operators.take()

@@ -20,6 +20,7 @@ _JITTER = 0.1
 _FIRING_RATE, _DOUBT = 0.01, 0.05
 # The share of faults that a check is taken to find. docs/figures.md has what was measured.
 _SENSITIVITY = 0.9
+_NEAR_MISSES = 3
 
 
 class Sampling:
@@ -31,12 +32,13 @@ class Sampling:
         is_checked: Whether the open step is.
         replays: Whether a checked step is also replayed, for the kernels that no check sees.
         probation_until: The first step after the probation.
+        near_misses_left: How many more steps are replayed for coming close to an alarm.
     """
 
     def __init__(self, loop: Loop, sink: Sink, checks: OperatorChecks, budget: float) -> None:
         self._loop, self._sink, self._checks, self._budget = loop, sink, checks, budget
         self.cost = self.agreed_cost = _ASSUMED_COST
-        self.probation_until = 0
+        self.probation_until = self.near_misses_left = 0
         self._is_open = self.is_checked = self.replays = False
         self._began: float | None = None
         self._last_check: int | None = None
@@ -64,6 +66,10 @@ class Sampling:
         steps = math.ceil(checks + 1) * self.interval * (1 + _JITTER / 2)
         unit = 10 ** (int(math.log10(steps)) - 1)
         return int(math.ceil(steps / unit) * unit)
+
+    def allow_near_misses(self) -> None:
+        """A device that is bad from the start spoils the history, so that its faults stand out less."""
+        self.near_misses_left = _NEAR_MISSES if self._budget else 0
 
     def described(self) -> str:
         if not self._budget:

@@ -48,6 +48,7 @@ class StepInquiry(StateRepair):
         super().__post_init__()
         self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
         self._edits_recur, self._probes.operators.repairs = False, True
+        self._sampling.allow_near_misses()
         self._recomputed = RecomputedRepair(
             self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay, self._tolerance
         )
@@ -89,6 +90,9 @@ class StepInquiry(StateRepair):
         if self._recomputed.is_due(findings):
             self._repair_recomputed(inquiry)
             return None
+        if findings.is_near_miss and not (findings.alarm or inquiry.is_audit or self._tolerance.is_settling):
+            self._sampling.near_misses_left -= 1
+            inquiry.is_audit = True
         if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
             return Action.CONTINUE
         if self._probes.own:

@@ -85,6 +85,7 @@ class RecoveryPolicy(StepInquiry):
 
     def close(self) -> None:
         self._probes.operators.repairs, self._sampling.probation_until = False, 0
+        self._sampling.near_misses_left = 0
         self._recomputed.close()
         self._log.close()
         self.snapshots.close()

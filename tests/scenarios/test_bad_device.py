@@ -285,3 +285,18 @@ def test_under_noise_a_mild_fault_is_still_proven():
         callbacks = [FaultInjector([mild(step=step) for step in (2, 4)]), FaultDetector(budget=math.inf)]
         run = fit([*callbacks, DualRecovery()], steps=6, precision="bf16-mixed")
     assert (run.faults, grades(run)) == ([(2, "transient", "replay"), (4, "transient", "replay")], ["proof"] * 2)
+
+
+@pytest.mark.parametrize("budget", [0, 0.01])
+def test_a_fault_that_comes_close_to_an_alarm_is_replayed(budget):
+    fault = Fault(
+        step=30,
+        site="weight_grad",
+        parameter="blocks.0.mlp.0.weight",
+        count=2048,
+        corruption=lambda values, _: values * 1.003,
+    )
+    run = fit([FaultInjector([fault]), FaultDetector(budget=budget), DualRecovery(probation=0)], steps=32)
+    assert 30 not in [alarm.step for alarm in run.alarms]
+    assert run.faults == [(30, "transient", "replay")] * bool(budget)
+    assert same_weights(run, fit(steps=32)) == bool(budget)
