@@ -97,7 +97,8 @@ class _Traced:
     """Stands in for one of the ways to a tensor's memory that its version does not count."""
 
     def __init__(self, name: str) -> None:
-        self._original, self._listeners = vars(torch._C.TensorBase)[name], _listeners[name]
+        self.replaced, self._listeners = vars(Tensor).get(name), _listeners[name]  # another library's stand-in
+        self._original = self.replaced or vars(torch._C.TensorBase)[name]
 
     @torch.compiler.disable
     def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
@@ -129,11 +130,11 @@ def listen(listener: Listener, names: Collection[str] = ("data", "numpy")) -> Ca
     def stop() -> None:
         for name in names:
             _listeners[name].remove(listener)
-            if not _listeners[name]:
-                delattr(Tensor, name)
+            if not _listeners[name] and isinstance(traced := vars(Tensor).get(name), _Traced):
+                setattr(Tensor, name, traced.replaced) if traced.replaced else delattr(Tensor, name)
 
     for name in names:
-        if not _listeners[name]:
+        if not (_listeners[name] or isinstance(vars(Tensor).get(name), _Traced)):
             setattr(Tensor, name, (_TracedData if name == "data" else _Traced)(name))
         _listeners[name].append(listener)
     return stop
