@@ -33,5 +33,12 @@ class UnrecoverableFault(LLMFTError):
         self.exit_code = 75 if persistent else 1
 
 
+class UnrepeatableStep(UnsupportedSetup, UnrecoverableFault):
+    """A refusal in mid-run, which leaves a checkpoint as any other stop does."""
+
+    def __init__(self, message: str, checkpoint: Path | None = None) -> None:
+        UnrecoverableFault.__init__(self, message, checkpoint)
+
+
 class LLMFTWarning(UserWarning):
     """Something that the user should know, which does not stop the run."""

@@ -1,9 +1,17 @@
-"""The size of the job, as torchrun, `fabric run`, `accelerate launch` or srun has started it."""
+"""What `llmft fit` learns from torchrun, `fabric run`, `accelerate launch` or srun, and tells the job script."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.text import printable
+
+ERROR_FILE_VARIABLE = "LLMFT_ERROR_FILE"
 
 
 def launched_as() -> dict[str, int]:

@@ -70,7 +70,7 @@ class WriteTrace:
         self._listening_between_steps.close()
         state, old, reached, self._reached = self._state, self.index, self._reached, None
         # Where no user code is known to have run, a weight that was frozen or thawed can wait for the next scan.
-        new = old if reached is None and old.holds(state.optimizers, state.parameter_groups()) else state.index()
+        new = old if reached is None and old.holds(state.all_optimizers, state.parameter_groups()) else state.index()
         names = [name for key in reached or () for name in old.storages.get(key, ())]
         if len(written := np.flatnonzero(tensor_versions(old.tensors) != self._versions)):
             names += [old.names[place] for place in written]

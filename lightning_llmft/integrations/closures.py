@@ -1,11 +1,12 @@
 """A function as it was when it first ran. A loop's lambda often reads the loop's variables, which have moved on."""
 
-import dis
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
+
+from lightning_llmft.pytorch.user_code import names_used
 
 
 class Bindings:
@@ -41,13 +42,8 @@ class Bindings:
                     exits.callback(delattr, cell, "cell_contents")
                 cell.cell_contents = value
             for table, name, value in self._globals:
+                if name in table and table[name] is value:
+                    continue  # rewound already, so what a helper assigns to it must stay
                 exits.callback(table.update, {name: table[name]}) if name in table else exits.callback(table.pop, name)
                 table[name] = value
             yield
-
-
-@functools.lru_cache(maxsize=512)
-def names_used(code: CodeType, operation: str) -> frozenset[str]:
-    """The names that one kind of instruction refers to, in ``code`` and the functions within it."""
-    own = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == operation)
-    return own.union(*(names_used(inner, operation) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -15,14 +15,15 @@ from torch import Tensor
 from transformers import Trainer
 
 from lightning_llmft.integrations import sources
-from lightning_llmft.integrations.closures import names_used
 from lightning_llmft.integrations.host import local_folder
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives, accelerate_registers
 from lightning_llmft.integrations.stepped import SteppedLoop
 from lightning_llmft.integrations.support import names_callback
 from lightning_llmft.pytorch.registers import Register
-from lightning_llmft.recovery.python_state.state import Table
+from lightning_llmft.pytorch.user_code import names_used
+from lightning_llmft.recovery.ports import LossFilter
+from lightning_llmft.recovery.python_state.cells import Table
 
 _BETWEEN_STEP_HOOKS = (
     "on_step_begin",

@@ -14,7 +14,7 @@ from lightning_llmft.pytorch.parallelism import Parallelism
 class _DeepSpeedState(TrainingState):
     def __init__(self, model: nn.Module, engine: Any) -> None:
         inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
-        super().__init__(model, lambda: [inner])
+        super().__init__(model, lambda: [inner], wrapper_swaps_parameters=True)
         self._inner = inner
         # Stage 3 lends the optimizer its master weights for the update alone.
         masters = getattr(engine.optimizer, "fp32_partitioned_groups_flat", None)
@@ -39,7 +39,9 @@ class _DeepSpeedState(TrainingState):
 def training_state(
     model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]], parallelism: Parallelism
 ) -> TrainingState:
-    return _DeepSpeedState(model, parallelism.deepspeed) if parallelism.deepspeed else TrainingState(model, optimizers)
+    if parallelism.deepspeed:
+        return _DeepSpeedState(model, parallelism.deepspeed)
+    return TrainingState(model, optimizers, wrapper_swaps_parameters=bool(parallelism.fsdp1 or parallelism.fsdp2))
 
 
 def loss_scale(scaler: Any, parallelism: Parallelism) -> Tensor | None:

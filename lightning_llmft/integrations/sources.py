@@ -10,8 +10,8 @@ from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.modules import plain_name
 from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.python_state.cells import EVERYTHING, Table
 from lightning_llmft.recovery.python_state.saved import Scope, package_of, save
-from lightning_llmft.recovery.python_state.state import EVERYTHING, Table
 
 # Lightning under DDP, and MatmulChecker, swap `forward` as they go.
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
@@ -64,5 +64,5 @@ def common_searched_tables(
 
     return [
         *(table(name, module) for name, module in state.model.named_modules() if not isinstance(module, Metric)),
-        *(Table.of("optimizer", optimizer, _OPTIMIZER_INTERNALS) for optimizer in state.optimizers),
+        *(Table.of("optimizer", optimizer, _OPTIMIZER_INTERNALS) for optimizer in state.all_optimizers),
     ]

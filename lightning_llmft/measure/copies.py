@@ -18,7 +18,9 @@ class TensorCopies:
         self._state = state
         self.names = list(names)
         slots = state.slots() if self.names else {}
-        self._declared = state.declared_buffers() if any(name not in slots for name in self.names) else set()
+        places = state.latest_index.buffer_places if self.names else {}
+        # A buffer may since have been pointed at another tensor, which must not be overwritten.
+        self._buffers = {name: table[key] for name in self.names if name in places for table, key in [places[name]]}
         live = {name: local(slots[name].tensor) for name in self.names if name in slots}
         self.copies = {name: copy_of(old, torch.device("cpu") if on_host else old.device) for name, old in live.items()}
 
@@ -27,14 +29,17 @@ class TensorCopies:
         self.copies.pop(name, None)
 
     def put_back(self) -> None:
-        slots = self._state.slots() if self.names else {}
-        for name in self.names:
-            if (slot := slots.get(name)) is None:
-                continue
-            if name not in self.copies:
-                if slot.kind == "buffer":
-                    slot.clear_buffer(self._declared)
-            elif (tensor := overwrite(slot, self.copies[name], local(slot.tensor).device)) is not slot.tensor:
+        if not self.names:
+            return
+        places = self._state.index().buffer_places
+        for name, (table, key) in [(name, places[name]) for name in self.names if name in places]:
+            if name not in self._buffers:
+                del table[key]
+            elif table[key] is not self._buffers[name]:
+                table[key] = self._buffers[name]
+        slots = self._state.slots()
+        for name, slot in [(name, slots[name]) for name in self.copies if name in slots]:
+            if (tensor := overwrite(slot, self.copies[name], local(slot.tensor).device)) is not slot.tensor:
                 slot.container[slot.key] = tensor
 
 

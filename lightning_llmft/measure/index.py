@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.measure.stamps import DictVersions
 from lightning_llmft.pytorch.modules import plain_name
@@ -34,13 +35,6 @@ class Slot:
     key: Any
     owner: str | None = None
 
-    def clear_buffer(self, declared: set[tuple[int, str]]) -> None:
-        """Takes back a buffer that a forward pass created. ``declared`` dates from before that pass."""
-        if (id(self.container), self.key) in declared:
-            self.container[self.key] = None
-        else:
-            del self.container[self.key]
-
 
 class TensorIndex:
     """Parameters, buffers and optimizer tensors as flat lists, so that no step has to walk the model.
@@ -51,10 +45,12 @@ class TensorIndex:
         trained: The parameters that an optimizer holds.
         updated: Names and places of the floats that an update changes, by the statistic of their peaks.
         frozen: Names of the parameters that no optimizer changes, and of their scales.
+        layout: Of the modules, their parameters and the optimizers' groups.
     """
 
-    def __init__(self, model: nn.Module, slots: dict[str, Slot], optimizers: Sequence[Optimizer], groups: list[Any]):
-        self.slots, self.names = slots, tuple(slots)
+    def __init__(self, state: "TrainingState", slots: dict[str, Slot]) -> None:
+        model, optimizers, groups = state.model, state.all_optimizers, state.parameter_groups()
+        self._model, self.slots, self.names = model, slots, tuple(slots)
         self.tensors = [slot.tensor for slot in slots.values()]
         self.shards = list(map(local, self.tensors))
         self.modules = list(model.modules())
@@ -66,8 +62,18 @@ class TensorIndex:
             self.homes = [slots.get(slot.owner or name, slot).tensor.device for name, slot in slots.items()]
         self.group_layout = [(id(group), list(map(id, group["params"]))) for group in groups]
         held = {weight for _, weights in self.group_layout for weight in weights}
+        # Master weights within a wrapper get their gradients only in its step.
+        outer = (weight for one in state.optimizers for group in one.param_groups for weight in group["params"])
+        masters = held.difference(map(id, outer), map(id, self.parameters)) if optimizers != state.optimizers else set()
+        held -= masters
         self.trained = {name: slot.tensor for name, slot in slots.items() if id(slot.tensor) in held}
         learning = {name for name, weight in self.trained.items() if weight.requires_grad}
+        learning.update(name for name, slot in slots.items() if id(slot.tensor) in masters)
+        # Offloading gives a module new parameters in every pass.
+        steady = [one for one in tables if not any(getattr(weight, "is_meta", False) for weight in one.values())]
+        lists = [*(one.param_groups for one in state.optimizers), *(group["params"] for group in groups)]
+        structure = [*(module._modules for module in self.modules), *steady, *lists]
+        self.layout = Layout(() if state.wrapper_swaps_parameters else structure)
         self.frozen = {
             name
             for name, slot in slots.items()
@@ -161,6 +167,15 @@ class TensorIndex:
         return {name: place for place, name in enumerate(self.names)}
 
     @functools.cached_property
+    def buffer_places(self) -> dict[str, tuple[Any, str]]:
+        """Including those that hold ``None``, or a tensor that has another name too."""
+        return {
+            (plain_name(f"{path}.") if path else "") + key: (module._buffers, key)
+            for path, module in self._model.named_modules()
+            for key in module._buffers.keys()  # noqa: SIM118
+        }
+
+    @functools.cached_property
     def storages(self) -> dict[int, list[str]]:
         """The names that share each storage."""
         found: dict[int, list[str]] = {}
@@ -186,19 +201,29 @@ class TensorIndex:
 class TrainingState:
     """A model and its optimizers. Users add and remove tensors, so every use checks that the index still holds."""
 
-    def __init__(self, model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
-        self.model = model
+    def __init__(
+        self, model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]], *, wrapper_swaps_parameters: bool = False
+    ) -> None:
+        self.model, self.wrapper_swaps_parameters = model, wrapper_swaps_parameters
         self._optimizers = optimizers
+        self._nested: tuple[list[Optimizer], list[Optimizer]] = [], []
         self._index: TensorIndex | None = None
 
     @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return self._optimizers()
+    def optimizers(self) -> list[Optimizer]:
+        """Those that the framework steps."""
+        return list(self._optimizers())
+
+    @property
+    def all_optimizers(self) -> list[Optimizer]:
+        """With those that they wrap."""
+        if (outer := self.optimizers) != self._nested[0]:
+            self._nested = outer, _with_wrapped(outer)
+        return self._nested[1]
 
     def index(self) -> TensorIndex:
-        optimizers, groups = self.optimizers, self.parameter_groups()
-        if self._index is None or not self._index.is_current(optimizers, groups):
-            self._index = TensorIndex(self.model, self._list_slots(), optimizers, groups)
+        if self._index is None or not self._index.is_current(self.all_optimizers, self.parameter_groups()):
+            self._index = TensorIndex(self, self._list_slots())
         return self._index
 
     @property
@@ -212,11 +237,13 @@ class TrainingState:
     def _list_slots(self) -> dict[str, Slot]:
         slots = self.model_slots()
         names = {id(slot.tensor): name for name, slot in slots.items()}
-        for number, optimizer in enumerate(self.optimizers):
+        # A wrapper may show the state of the optimizer within it as its own.
+        states = [optimizer.state for optimizer in self.all_optimizers]
+        for number, state in enumerate({id(one): one for one in states}.values()):
             suffix = f" of optimizer {number}" if number else ""
-            for owner, entry in optimizer.state.items():
+            for owner, entry in state.items():
                 parameter = names.get(id(owner), owner if isinstance(owner, str) else f"<{id(owner):x}>")
-                for path, container, key, tensor in _tensors_within(entry, "", optimizer.state, owner):
+                for path, container, key, tensor in _tensors_within(entry, "", state, owner):
                     slots[parameter + path + suffix] = Slot("optimizer", tensor, container, key, parameter)
         return slots
 
@@ -246,13 +273,11 @@ class TrainingState:
                 add(f"parameter {index} of group {number}", "parameter", group["params"], index)
         return slots
 
-    def declared_buffers(self) -> set[tuple[int, str]]:
-        """Every place for a buffer, including those that hold ``None``."""
-        tables = (module._buffers for module in self.index().modules)
-        return {(id(table), key) for table in tables for key in table.keys()}  # noqa: SIM118
+    def buffer_layout(self) -> Layout:
+        return Layout(module._buffers for module in self.index().modules)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return list({id(group): group for one in self.all_optimizers for group in one.param_groups}.values())
 
     def trained(self) -> dict[str, Tensor]:
         return self.index().trained
@@ -264,6 +289,21 @@ class TrainingState:
 
 def has_floats(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1 and tensor.numel() > 0
+
+
+def _with_wrapped(optimizers: list[Optimizer]) -> list[Optimizer]:
+    found = list(optimizers)
+    for wrapper in found:  # which grows
+        # Each rank has another part of that one's state, which would pass for replicas that disagree.
+        attributes = {} if type(wrapper).__name__ == "ZeroRedundancyOptimizer" else getattr(wrapper, "__dict__", {})
+        for value in attributes.values():
+            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            found += [one for one in dict.fromkeys(filter(_is_optimizer, held)) if one not in found]
+    return found
+
+
+def _is_optimizer(value: object) -> bool:
+    return isinstance(value, Optimizer)
 
 
 def _roots(optimizers: Sequence[Optimizer], groups: list[Any]) -> list[object]:

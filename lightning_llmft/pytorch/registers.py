@@ -1,6 +1,7 @@
 """State that is read and written as a whole: random generators, and whatever users register."""
 
 import copy
+import pickle
 import random
 from collections.abc import Callable
 from itertools import repeat
@@ -26,6 +27,12 @@ def generator_register(generator: Any) -> Register:
         bits = generator.bit_generator
         return Register(lambda: bits.state, lambda state: setattr(bits, "state", state))
     return Register(generator.get_state, generator.set_state)
+
+
+def generator_state(generator: Any) -> bytes:
+    """For comparing."""
+    state = generator_register(generator).read()
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
 def global_generators(devices: set[torch.device]) -> list[Register]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.copies import copy_of, overwrite
-from lightning_llmft.measure.index import TrainingState
+from lightning_llmft.measure.index import Slot, TrainingState
+from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.scan import Checksums, checksum, checksums, inner_tensors
 from lightning_llmft.pytorch.bits import dense_parts
 from lightning_llmft.pytorch.collectives import Collectives
@@ -45,8 +46,9 @@ class Snapshot:
     step: int
     copies: dict[str, _Copy]
     places: dict[str, tuple[Any, Any]]  # of buffers and parameters
-    declared_buffers: set[tuple[int, str]]
-    optimizer_layouts: list[dict[Any, Any]]
+    layout: Layout
+    buffers: Layout
+    optimizer_states: list[tuple[Any, dict[Any, Any]]]
 
 
 class Snapshots:
@@ -126,12 +128,12 @@ class Snapshots:
                 copies[name] = _Copy(handle, sums[name], part.device, _size(tensor), wrapper_of(tensor))
             undo.pop_all()
         names = {id(slot.tensor): name for name, slot in slots.items()}
-        layouts = [
-            {owner: _map_leaves(entry, lambda leaf: _placeholder(leaf, names)) for owner, entry in state.items()}
-            for state in (optimizer.state for optimizer in self._state.optimizers)
+        states = [
+            (optimizer, _map_leaves(dict(optimizer.state), lambda leaf: _placeholder(leaf, names)))
+            for optimizer in self._state.all_optimizers
         ]
         places = {name: (slot.container, slot.key) for name, slot in slots.items() if slot.kind != "optimizer"}
-        return Snapshot(step, copies, places, self._state.declared_buffers(), layouts)
+        return Snapshot(step, copies, places, self._state.latest_index.layout, self._state.buffer_layout(), states)
 
     def drop(self, snapshot: Snapshot) -> None:
         self.kept.remove(snapshot)
@@ -145,37 +147,62 @@ class Snapshots:
 
     def restore(self, snapshot: Snapshot) -> list[str]:
         """Restores in place. If copies that are needed are damaged, names them and changes nothing."""
-        slots = self._state.slots()
-        live = checksums({name: slot.tensor for name, slot in slots.items()}).result()
+        present = self._state.index().layout, self._state.buffer_layout()
+        snapshot.layout.restore()
+        snapshot.buffers.restore()
+        live = checksums({name: slot.tensor for name, slot in self._state.slots().items()}).result()
         needed = {name: held for name, held in snapshot.copies.items() if live.get(name) != held.checksum}
         self.finish_copies()
         if damaged := self._collectives.union(name for name, held in needed.items() if not self._is_intact(held)):
+            for layout in present:
+                layout.restore()
             return damaged
+        self._put_back(snapshot, needed, lambda slot, saved, held: overwrite(slot, saved, held.device))
+        return []
+
+    def restore_on_host(self) -> Snapshot | None:
+        """Moves the run to the newest intact snapshot without a call to the device, so that it can still be saved."""
+        host = torch.device("cpu")
+
+        def move(slot: Slot | None, saved: Tensor, _: _Copy) -> Tensor:
+            if slot is None or slot.kind != "parameter":
+                return saved
+            slot.tensor.grad, slot.tensor.data = None, saved
+            return slot.tensor
+
+        with suppress(RuntimeError):  # the wait for unfinished copies; their checksums will tell
+            self._store.await_copies()
+        for snapshot in reversed(self.kept):
+            if all(self._is_intact(held, host) for held in snapshot.copies.values()):
+                snapshot.layout.restore()
+                snapshot.buffers.restore()
+                self._put_back(snapshot, snapshot.copies, move)
+                return snapshot
+        return None
+
+    def _put_back(
+        self, snapshot: Snapshot, needed: dict[str, _Copy], write: Callable[[Slot | None, Tensor, _Copy], Tensor]
+    ) -> None:
+        slots = self._state.slots()
         tensors = {name: slot.tensor for name, slot in slots.items()}
         for name, held in needed.items():
             saved = self._store.get(held.handle)
             assert saved is not None
             slot = slots.get(name)
-            tensor = overwrite(slot, saved, held.device)
+            tensor = write(slot, saved, held)
             tensors[name] = tensor if slot and tensor is slot.tensor else held.distribute(tensor)
             if name in snapshot.places:
                 container, key = snapshot.places[name]
                 container[key] = tensors[name]
-        for name, slot in slots.items():
-            if slot.kind == "buffer" and name not in snapshot.copies:
-                slot.clear_buffer(snapshot.declared_buffers)
-        for optimizer, layout in zip(self._state.optimizers, snapshot.optimizer_layouts, strict=True):
+        for optimizer, state in snapshot.optimizer_states:
             # Not load_state_dict, which would alias the snapshot's tensors and cast them.
             optimizer.state.clear()
-            for owner, entry in layout.items():
-                optimizer.state[owner] = _map_leaves(entry, lambda leaf: _filled(leaf, tensors))
-        return []
+            optimizer.state.update(_map_leaves(state, lambda leaf: _filled(leaf, tensors)))
 
-    def _is_intact(self, held: _Copy) -> bool:
-        saved = self._store.get(held.handle)
+    def _is_intact(self, held: _Copy, device: torch.device | None = None) -> bool:
+        saved, device = self._store.get(held.handle), device or held.device
         return (
-            saved is not None
-            and checksum(saved if saved.device == held.device else copy_of(saved, held.device)) == held.checksum
+            saved is not None and checksum(saved if saved.device == device else copy_of(saved, device)) == held.checksum
         )
 
     def close(self) -> None:

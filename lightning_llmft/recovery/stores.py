@@ -34,6 +34,8 @@ class Store(Protocol):
     def finish_copies(self) -> None:
         """Whatever the device does from now on comes after the copies. The host does not wait."""
 
+    def await_copies(self) -> None: ...
+
     def get(self, handle: Any) -> Tensor | None:
         """The copy, or ``None`` if it is gone."""
 
@@ -108,12 +110,12 @@ class HostStore:
             device = self._overlapping.pop()
             torch.cuda.current_stream(device).wait_stream(self._side_streams[device])
 
-    def _await_copies(self) -> None:
+    def await_copies(self) -> None:
         while self._unawaited:
             torch.cuda.synchronize(self._unawaited.pop())
 
     def get(self, handle: Tensor) -> Tensor:
-        self._await_copies()
+        self.await_copies()
         return handle
 
     def release(self, handle: Tensor) -> None:
@@ -163,6 +165,9 @@ class FolderStore:
         self._was_measured = self._has_overflowed = False
 
     def finish_copies(self) -> None:
+        pass
+
+    def await_copies(self) -> None:
         pass
 
     def put(self, tensor: Tensor, *, overlap: bool = False) -> Any:

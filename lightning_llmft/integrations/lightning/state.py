@@ -1,6 +1,7 @@
 """The Python state of a Lightning fit."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,8 +17,8 @@ from lightning_llmft.integrations.sources import (
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
+from lightning_llmft.recovery.python_state.cells import Table
 from lightning_llmft.recovery.python_state.saved import save_attributes, save_plain
-from lightning_llmft.recovery.python_state.state import Table
 
 _LIGHTNING_INTERNALS = MODULE_INTERNALS | frozenset(vars(LightningModule())) | {"log", "log_dict"}
 
@@ -87,6 +88,9 @@ class LightningSources:
             *common_followed_tables(self._state),
             *(Table.of("scheduler", config.scheduler) for config in trainer.lr_scheduler_configs),
         ]
+
+    def user_functions(self) -> list[Callable[..., Any]]:
+        return []
 
     def searched_tables(self) -> list[Table]:
         trainer = self._trainer

@@ -5,15 +5,9 @@ from typing import Any
 from lightning_llmft.engine.events import Rewinds
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.index import TensorIndex
-from lightning_llmft.recovery.python_state.state import (
-    EVERYTHING,
-    NOTHING,
-    SMALL_TENSORS,
-    Cell,
-    Cells,
-    PythonState,
-    WatchedScan,
-)
+from lightning_llmft.pytorch.registers import GENERATORS
+from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells
+from lightning_llmft.recovery.python_state.state import PythonState, WatchedScan
 from lightning_llmft.text import listed
 
 
@@ -54,8 +48,14 @@ class AttributeWatch:
 
     def learn(self) -> None:
         """Follows what a closely watched micro-batch has changed so far."""
-        if self._before_step is not None:
-            self._follow(self._python_state.changed_between(self._before_step, self._python_state.scan(EVERYTHING)))
+        if self._before_step is None:
+            return
+        changed = self._python_state.changed_between(self._before_step, self._python_state.scan(EVERYTHING))
+        for cell, old in list(changed.items()):
+            if old and cell.holds(old) and isinstance(old.value, GENERATORS):
+                self._python_state.leave_alone(old.value)
+                del changed[cell]
+        self._follow(changed)
 
     def learn_late(self) -> bool:
         """Follows what has changed since the newest snapshot. Returns whether there is something new."""

@@ -1,10 +1,15 @@
 """Python values saved so that they can be put back in place, with their identity."""
 
+import ast
 import dataclasses
+import itertools
 import operator
+import random
 from collections import deque
 from collections.abc import Callable
-from types import SimpleNamespace
+from contextlib import suppress
+from enum import Enum
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +17,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_llmft.measure.layout import Layout
 from lightning_llmft.pytorch.bits import raw_bytes
-from lightning_llmft.pytorch.registers import GENERATORS
+from lightning_llmft.pytorch.registers import GENERATORS, generator_register, generator_state
+from lightning_llmft.pytorch.user_code import is_users
 from lightning_llmft.pytorch.writes import Contents, untraced
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_DEPTH = 4
+DEPTH = 4
 # Longer containers are saved by their members' identity. They are logs and vocabularies, not knobs.
-_LONGEST_SEQUENCE, _LARGEST_MAPPING = 64, 2048
+LONGEST_SEQUENCE, _LARGEST_MAPPING = 64, 2048
 
 
 class Scope(NamedTuple):
     """Attributes:
     copy_up_to: Bytes. Of a larger tensor, a change can be noticed but not undone.
-    is_kept_elsewhere: Whether a module or parameter is in the snapshots already, or was registered.
+    is_kept_elsewhere: Whether a module or a tensor's memory is in the snapshots already, or a value was registered.
     """
 
     copy_up_to: float
@@ -111,6 +118,112 @@ class _SavedArray(Saved):
         return same_array and self._data.tobytes() == other._data.tobytes()  # type: ignore[attr-defined]
 
 
+class _SavedGenerator(Saved):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._state, self._bytes = generator_register(value).read(), generator_state(value)
+
+    def restore(self) -> Any:
+        generator_register(self.value).write(self._state)
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [self]
+
+    def is_current(self) -> bool:
+        return self._bytes == generator_state(self.value)
+
+    def is_like(self, other: Saved) -> bool:
+        return isinstance(other, _SavedGenerator) and self.value is other.value and self._bytes == other._bytes
+
+
+class _SavedCount(Saved):
+    """An ``itertools.count`` cannot be set back, so another takes its place: the same one for all who shared it."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._position = repr(value)
+        self._arguments = ast.literal_eval(f"[{self._position[len('count(') : -1]}]")
+
+    def restore(self) -> Any:
+        if repr(self.value) == self._position:
+            return self.value
+        original, stand_in = _stand_ins.get(id(self.value), (None, None))
+        if original is not self.value or repr(stand_in) != self._position:
+            if len(_stand_ins) > LONGEST_SEQUENCE:
+                del _stand_ins[next(iter(_stand_ins))]
+            _stand_ins[id(self.value)] = self.value, (stand_in := itertools.count(*self._arguments))
+        return stand_in
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [self]
+
+    def is_current(self) -> bool:
+        return self._position == repr(self.value)
+
+    def is_like(self, other: Saved) -> bool:
+        return isinstance(other, _SavedCount) and self._position == other._position
+
+
+_stand_ins: dict[int, tuple[Any, Any]] = {}
+
+
+class SavedLayout(Saved):
+    def __init__(self, value: Any, layout: Layout) -> None:
+        super().__init__(value)
+        self._layout = layout
+
+    def restore(self) -> Any:
+        self._layout.restore()
+        return self.value
+
+    def is_like(self, other: Saved) -> bool:
+        return isinstance(other, SavedLayout) and self._layout.is_like(other._layout)
+
+
+class SavedParts(Saved):
+    """A value that keeps its parts, such as a tuple. They may change within."""
+
+    def __init__(self, value: Any, parts: list[Saved]) -> None:
+        super().__init__(value)
+        self.parts = parts
+        self.size, self.is_whole = sum(part.size for part in parts), all(part.is_whole for part in parts)
+
+    def restore(self) -> Any:
+        for part in self.parts:
+            part.restore()
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [inner for part in self.parts for inner in part.watch(contents)]
+
+    def is_like(self, other: Saved) -> bool:
+        if not isinstance(other, SavedParts) or self.value is not other.value or len(self.parts) != len(other.parts):
+            return False
+        return all(mine.is_like(theirs) for mine, theirs in zip(self.parts, other.parts, strict=True))
+
+
+class _SavedSlots(SavedParts):
+    """An object without a ``__dict__``."""
+
+    def __init__(self, value: Any, save_member: Callable[[Any], Saved]) -> None:
+        slots = (one for kind in type(value).__mro__ for one in vars(kind).items())
+        self._names = [name for name, slot in slots if isinstance(slot, MemberDescriptorType) and hasattr(value, name)]
+        super().__init__(value, [save_member(getattr(value, name)) for name in self._names])
+
+    def restore(self) -> Any:
+        for name, part in zip(self._names, self.parts, strict=True):
+            object.__setattr__(self.value, name, part.restore())
+        return self.value
+
+    def watch(self, contents: Contents) -> list[Saved]:
+        return [self, *super().watch(contents)]
+
+    def is_current(self) -> bool:
+        held = (getattr(self.value, name, None) for name in self._names)
+        return all(map(operator.is_, held, (part.value for part in self.parts)))
+
+
 class _SavedContainer(Saved):
     """A list, deque, set or dict, or an object through its ``__dict__``."""
 
@@ -124,16 +237,15 @@ class _SavedContainer(Saved):
         self.is_whole = all(saved.is_whole for saved in self._saved or ())
 
     def restore(self) -> Any:
-        for saved in self._saved or ():
-            saved.restore()
+        members = [saved.restore() for saved in self._saved] if self._saved else self._members
         self._container.clear()
         if self._keys is not None:
-            for key, member in zip(self._keys, self._members, strict=True):
+            for key, member in zip(self._keys, members, strict=True):
                 self._container[key] = member
         elif isinstance(self._container, set):
-            self._container.update(self._members)
+            self._container.update(members)
         else:
-            self._container.extend(self._members)
+            self._container.extend(members)
         return self.value
 
     def watch(self, contents: Contents) -> list[Saved]:
@@ -162,15 +274,20 @@ def save_attributes(value: object, _: Scope) -> Saved:
     return _SavedContainer(value, vars(value), None)
 
 
-def save(value: Any, scope: Scope, package: str, depth: int = _DEPTH) -> Saved:
-    """Follows containers, modules, and objects whose class comes from ``package``, a few levels down.
+def save(value: Any, scope: Scope, package: str, depth: int = DEPTH) -> Saved:
+    """Follows containers, modules, and objects whose class is the user's or comes from ``package``, a few levels down.
 
     Other libraries' objects (loggers, tokenizers, connections) are not ours to rewind.
     """
     if isinstance(value, _PLAIN) or depth == 0:
         return Saved(value)
-    if isinstance(value, nn.Module | nn.Parameter) and scope.is_kept_elsewhere(value):
+    if isinstance(value, (nn.Module, Tensor, *GENERATORS)) and scope.is_kept_elsewhere(value):
         return Saved(value)
+    if isinstance(value, GENERATORS):
+        return Saved(value) if isinstance(value, random.SystemRandom) else _SavedGenerator(value)
+    if type(value) is itertools.count:
+        with suppress(ValueError, SyntaxError):  # it counts in fractions, say
+            return _SavedCount(value)
     if isinstance(value, Tensor):
         own = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_inference()
         writable = own and value.grad_fn is None and not value.is_meta and 0 not in value.stride()
@@ -184,10 +301,17 @@ def save(value: Any, scope: Scope, package: str, depth: int = _DEPTH) -> Saved:
         return save(member, scope, package, depth - 1)
 
     if isinstance(value, list | deque | set):
-        return _SavedContainer(value, value, save_member if len(value) <= _LONGEST_SEQUENCE else None)
+        return _SavedContainer(value, value, save_member if len(value) <= LONGEST_SEQUENCE else None)
     if isinstance(value, dict):
         return _SavedContainer(value, value, save_member if len(value) <= _LARGEST_MAPPING else None)
-    return _SavedContainer(value, vars(value), save_member) if _is_followed(value, package) else Saved(value)
+    if isinstance(value, tuple):
+        is_plain = len(value) > LONGEST_SEQUENCE or all(isinstance(member, _PLAIN) for member in value)
+        return Saved(value) if is_plain else SavedParts(value, list(map(save_member, value)))
+    if not is_followed(value, package):
+        return Saved(value)
+    if hasattr(value, "__dict__"):
+        return _SavedContainer(value, vars(value), save_member)
+    return _SavedSlots(value, save_member)
 
 
 def _save_module(module: nn.Module, scope: Scope) -> Saved:
@@ -206,9 +330,9 @@ def package_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def _is_followed(value: Any, package: str) -> bool:
+def is_followed(value: Any, package: str) -> bool:
     # Steps run again on retained batches, so what loads data must stay where it is.
-    if isinstance(value, (type, Optimizer, Dataset, Sampler, *GENERATORS)) or not hasattr(value, "__dict__"):
+    if isinstance(value, (type, Enum, nn.Module, Optimizer, DataLoader, Dataset, Sampler, *GENERATORS)):
         return False
-    own = package_of(value) == package and package not in ("torch", "lightning", "builtins")
+    own = is_users(type(value)) or (package_of(value) == package and package not in ("torch", "lightning", "builtins"))
     return own or isinstance(value, SimpleNamespace | LRScheduler) or dataclasses.is_dataclass(value)

@@ -1,11 +1,11 @@
 """Capturing and restoring the Python state."""
 
 import functools
-import math
-import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,67 +17,16 @@ from lightning_llmft.pytorch.registers import (
     GENERATORS,
     Register,
     generator_register,
+    generator_state,
     global_generators,
     register_for,
     training_modes,
 )
-from lightning_llmft.pytorch.writes import Contents
-from lightning_llmft.recovery.python_state.saved import Saved, Scope, package_of, save
-
-# How large a tensor may be, in bytes, and still be copied.
-NOTHING, SMALL_TENSORS, EVERYTHING = -1, 1 << 20, math.inf
-
-
-@dataclass(frozen=True)
-class Table:
-    """A dict, or an object's ``__dict__``, whose entries are saved one by one."""
-
-    label: str
-    entries: dict[Any, Any]
-    save: Callable[[Any, Scope], Saved]
-    ignored: frozenset[str] = frozenset()
-    # A callback's flags mean "already warned" or "switched on". Rewinding one would repeat what it guards.
-    rewind_flags: bool = True
-
-    @classmethod
-    def of(cls, label: str, owner: object, ignored: Iterable[str] = (), *, rewind_flags: bool = True) -> "Table":
-        save_value = functools.partial(save, package=package_of(owner))
-        return cls(label, vars(owner), save_value, frozenset(ignored), rewind_flags)
-
-    def cells(self) -> Iterator["Cell"]:
-        return (Cell(id(self.entries), key, self) for key in list(self.entries) if key not in self.ignored)
-
-
-@dataclass(frozen=True, slots=True)
-class Cell:
-    """One entry of a table."""
-
-    table_id: int
-    key: Any
-    table: Table = field(compare=False)
-
-    def read(self, scope: Scope) -> Saved | None:
-        entries = self.table.entries
-        return self.table.save(entries[self.key], scope) if self.key in entries else None
-
-    def holds(self, saved: Saved) -> bool:
-        return self.table.entries.get(self.key) is saved.value
-
-    def write(self, saved: Saved | None) -> None:
-        if saved is None:
-            self.table.entries.pop(self.key, None)
-        else:
-            self.table.entries[self.key] = saved.restore()
-
-    @property
-    def is_flag(self) -> bool:
-        return isinstance(self.table.entries.get(self.key), bool)
-
-    def __str__(self) -> str:
-        return f"{self.table.label}.{self.key}".lstrip(".")
-
-
-Cells = dict[Cell, Saved | None]
+from lightning_llmft.pytorch.writes import Contents, storage_key
+from lightning_llmft.recovery.python_state.beyond_objects import BeyondObjects
+from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells, Table
+from lightning_llmft.recovery.python_state.iterators import Place, find_iterators
+from lightning_llmft.recovery.python_state.saved import Saved, SavedLayout, Scope, save
 
 
 class WatchedScan(NamedTuple):
@@ -109,6 +58,9 @@ class Sources(Protocol):
     def searched_tables(self) -> list[Table]:
         """Attributes of users' objects. An entry joins the Python state once it is seen to change."""
 
+    def user_functions(self) -> list[Callable[..., Any]]:
+        """Those that a step runs, beside the methods of these objects."""
+
 
 class PythonState:
     """Captures and restores Python state, and learns which attributes belong to it."""
@@ -118,7 +70,10 @@ class PythonState:
         self._in_snapshots: tuple[TensorIndex | None, set[int]] = None, set()
         # Each attribute with the value that it had before it was first seen to change.
         self._followed: Cells = {}
-        self._tables: list[Table] = []
+        self._tables = [Table("", {"structure": state}, lambda *_: SavedLayout(state, state.latest_index.layout))]
+        self._mortal: list[tuple[weakref.ref[Any], Cells]] = []
+        self._beyond: tuple[object, BeyondObjects] = None, BeyondObjects((), ())
+        self._left_alone: list[object] = []
         self._tracked: list[object] = []
         self._registered: list[object] = []
         # Offloaded weights are not where the pass draws its numbers.
@@ -168,13 +123,18 @@ class PythonState:
     def _is_kept_elsewhere(self, value: object) -> bool:
         if (index := self._state.latest_index) is not self._in_snapshots[0]:
             self._in_snapshots = index, set(map(id, (*index.modules, *index.parameters)))
-        return id(value) in self._in_snapshots[1] or any(value is one for one in self._registered)
+        if id(value) in self._in_snapshots[1] or any(value is one for one in self._registered + self._left_alone):
+            return True
+        return type(value) in (torch.Tensor, nn.Parameter) and storage_key(value) in index.storages  # type: ignore[arg-type]
 
     def _cells(self) -> list[Cell]:
         tables = self._sources.followed_tables() + self._tables
-        return [*self._followed, *(cell for table in tables for cell in table.cells())]
+        return [*self._followed, *(cell for table in tables for cell in (table.mark, *table.cells()))]
 
     def capture(self) -> Captured:
+        for entry in [entry for entry in self._mortal if entry[0]() is None]:
+            self._mortal.remove(entry)
+            self._followed = {cell: old for cell, old in self._followed.items() if cell not in entry[1]}
         registers = self._registers + self._sources.registers()
         return Captured(self.read_cells(), [(register, register.read()) for register in registers])
 
@@ -182,12 +142,17 @@ class PythonState:
         scope = self._scope(copy_up_to)
         return {cell: cell.read(scope) for cell in self._cells()}
 
-    def restore(self, state: Captured, only: Iterable[Cell] | None = None) -> None:
+    def restore(self, state: Captured, only: Iterable[Cell] | None = None, *, without_device: bool = False) -> None:
         """Restores every register, and all cells or ``only`` some."""
+        attempt: AbstractContextManager[Any] = suppress(RuntimeError) if without_device else nullcontext()
         for cell in {**state.cells, **dict.fromkeys(self._cells())} if only is None else only:
-            cell.write(self._value(state.cells, cell))
+            if cell in self._followed or cell in state.cells or cell.table.mark in state.cells:
+                with attempt:
+                    cell.write(self._value(state.cells, cell))
+        self._state.index()
         for register, value in state.registers:
-            register.write(value)
+            with attempt:
+                register.write(value)
 
     def generators(self, state: Captured) -> list[Any]:
         """The states of the global generators within ``state``."""
@@ -195,7 +160,8 @@ class PythonState:
 
     def attributes(self, state: Captured) -> dict[str, Any]:
         """The values within ``state`` of the attributes that were seen to change."""
-        return {str(cell): saved.value for cell in self._followed if (saved := state.cells.get(cell))}
+        cells = (cell for cell in self._followed if not any(cell in theirs for _, theirs in self._mortal))
+        return {str(cell): saved.value for cell in cells if (saved := state.cells.get(cell))}
 
     def set_generators(self, states: list[Any]) -> None:
         for register, value in zip(self._generators, states, strict=False):
@@ -233,41 +199,60 @@ class PythonState:
 
     def _searched_tables(self) -> list[Table]:
         self._state.index()
-        return self._sources.searched_tables()
+        tables, functions = self._sources.searched_tables(), self._sources.user_functions()
+        kinds = dict.fromkeys(table.kind for table in tables if table.kind)
+        # A loop makes its lambda anew for each step.
+        if (key := (kinds, [getattr(one, "__code__", type(one)) for one in functions])) != self._beyond[0]:
+            hooks = (one._forward_pre_hooks | one._forward_hooks for one in self._state.latest_index.modules)
+            self._beyond = key, BeyondObjects(kinds, [*functions, *(one for some in hooks for one in some.values())])
+        return tables + self._beyond[1].tables
 
     def _scan(self, tables: list[Table], copy_up_to: float) -> Cells:
         followed, scope = set(self._cells()), self._scope(copy_up_to)
-        return {cell: cell.read(scope) for table in tables for cell in table.cells() if cell not in followed}
+        scan = {cell: cell.read(scope) for table in tables for cell in table.cells() if cell not in followed}
+        return scan | dict.fromkeys(table.mark for table in tables)
 
     def changed_between(self, scan: Cells, now: Cells) -> Cells:
         """The attributes that differ from ``scan``, with the values that they had then."""
         followed = set(self._cells())
-        cells = (cell for cell in scan | now if cell not in followed)
-        return {cell: scan.get(cell) for cell in cells if _differ(scan.get(cell), now.get(cell))}
+        changed = (cell for cell in scan | now if cell not in followed and _differ(scan.get(cell), now.get(cell)))
+        # A module that has come or gone is a change of structure, which leaves its attributes as they are.
+        lasting = (cell for cell in changed if cell.table.mark in scan and cell.table.mark in now)
+        return {cell: scan.get(cell) for cell in lasting if not any(cell.value is one for one in self._left_alone)}
 
     def follow(self, cells: Cells) -> None:
         self._followed |= cells
 
-    def iterators(self) -> list[str]:
-        """Attributes that hold an iterator, which nothing can rewind."""
-        cells = (cell for table in self._sources.searched_tables() for cell in table.cells())
-        return [str(cell) for cell in cells if isinstance(cell.table.entries[cell.key], Iterator)]
+    def follow_while_alive(self, owner: object, table: Table) -> None:
+        cells = {cell: cell.read(self._scope(EVERYTHING)) for cell in table.cells()}
+        self._mortal.append((weakref.ref(owner), cells))
+        self.follow(cells)
 
-    def private_generators(self) -> dict[str, bytes]:
-        """The state of each generator that users' objects hold and did not register."""
-        return {
-            str(cell): _generator_state(value)
-            for table in self._sources.searched_tables()
-            for cell in table.cells()
-            if isinstance(value := table.entries[cell.key], GENERATORS)
-            and not isinstance(value, random.SystemRandom)
-            and not any(value is tracked for tracked in self._tracked)
+    def leave_alone(self, generator: object) -> None:
+        """The self-test is to tell whether it is the recipe's, or stands for noise."""
+        self._left_alone.append(generator)
+
+    def iterators(self) -> list[Place]:
+        return find_iterators(self._searched_tables())
+
+    def not_rewound(self) -> tuple[dict[str, bytes], dict[str, Saved]]:
+        """The states of the generators that nothing rewinds, and what else steps can reach in globals and closures."""
+        cells = [cell for table in self._searched_tables() for cell in table.cells()]
+        generators = {
+            str(cell): generator_state(cell.value)
+            for cell in cells
+            if isinstance(cell.value, GENERATORS) and cell not in self._followed
+            if not isinstance(cell.value, random.SystemRandom) and not any(cell.value is one for one in self._tracked)
         }
-
-
-def _generator_state(generator: Any) -> bytes:
-    state = generator_register(generator).read()
-    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
+        # What an attribute holds too is followed through that.
+        known = {id(value) for value in (*self._tracked, *(cell.value for cell in cells + self._cells()))}
+        known.update(id(table.entries) for table in (cell.table for cell in cells))
+        scope = self._scope(NOTHING)
+        return generators, {
+            name: save(value, scope, "")
+            for name, value in self._beyond[1].variables()
+            if isinstance(value, int | float) or known.isdisjoint([id(value), id(getattr(value, "__dict__", known))])
+        }
 
 
 def _differ(one: Saved | None, other: Saved | None) -> bool:
