@@ -57,7 +57,12 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
             exits.callback(wrap(trainer.callback_handler, "on_epoch_end", verify_first))
             exits.callback(wrap(trainer.callback_handler, "on_train_end", finish_first))
             exits.callback(runner.stop)
-            return original(checkpoint, *args, **kwargs)
+            try:
+                return original(checkpoint, *args, **kwargs)
+            except BaseException as error:
+                if runner.loop:
+                    runner.fail(error)
+                raise
 
     wrap(trainer, "train", train)
     trainer._has_llmft = True

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.runner import CallbackRunner
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
-from lightning_llmft.integrations.hand_written import HandWrittenLoop
+from lightning_llmft.integrations.hand_written import HandWrittenLoop, backward_unguarded
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import runtime_for
 from lightning_llmft.io.phases import switch_to
@@ -107,8 +107,20 @@ class Guard:
                 "guard.backward takes a function and its batch, so that it can run the forward pass again, as in "
                 f"guard.backward(compute_loss, batch). Got {type(compute_loss).__name__}."
             )
+        sync = self._runtime.syncs() if sync is None else bool(sync)
+        if self._runner.has_failed and self._runtime.collectives.is_alone and self._runtime.holds_gradients():
+            return self._backward_unguarded(compute_loss, args, kwargs, sync)
         with self._runner.running(lambda: HandWrittenLoop(self._runtime, self.step, *self._update_options)) as loop:
-            return loop.backward(compute_loss, args, kwargs, sync=self._runtime.syncs() if sync is None else bool(sync))
+            return loop.backward(compute_loss, args, kwargs, sync=sync)
+
+    def _backward_unguarded(self, compute_loss: Callable[..., T], args: Any, kwargs: Any, sync: bool) -> T:
+        """Nothing can make the gradients again that an error has left behind."""
+        message = f"Step {self.step} goes on with gradients from before an error, so it runs without the callbacks."
+        warnings.warn(message, LLMFTWarning, stacklevel=3)
+        output = backward_unguarded(self._runtime, compute_loss, args, kwargs, *self._update_options, sync=sync)
+        if sync:
+            self._runner.count_unguarded_step()
+        return output
 
     def verify(self) -> None:
         """Checks and repairs the state, before your own code evaluates or exports it. Call it on every rank."""
@@ -124,10 +136,12 @@ class Guard:
     def __enter__(self) -> "Guard":
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is not None:
-            self._runner.stop()  # the other ranks may never come
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error is not None:
+                self._runner.fail(error)  # without the other ranks, which may never come
+        finally:
+            self.close()
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint that you write yourself: ``step`` and the callbacks' state, as plain values and tensors."""
@@ -142,7 +156,7 @@ def _warn_if_bypassed(runner: CallbackRunner[HandWrittenLoop]) -> Callable[..., 
     unguarded = itertools.count(1)
 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if runner.loop is None and next(unguarded) == 2:
+        if not runner.has_started and next(unguarded) == 2:
             message = "The optimizer steps, but nothing is protected: run the passes through `guard.backward`."
             warnings.warn(message, LLMFTWarning, stacklevel=3)
         return original(*args, **kwargs)

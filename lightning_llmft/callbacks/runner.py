@@ -1,5 +1,6 @@
 """The callbacks outside Lightning, where nobody calls their hooks or saves their state."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from lightning_llmft.callbacks.base import LLMFTCallback, require_same_on_all_ra
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.fault_injector import FaultInjector
 from lightning_llmft.callbacks.io_profiler import IOProfiler
-from lightning_llmft.errors import ConfigurationError, UnsupportedSetup
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning, UnsupportedSetup
 from lightning_llmft.integrations import runtimes
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
 from lightning_llmft.integrations.parts import Parts, only_one
@@ -49,7 +50,7 @@ class CallbackRunner(Generic[L]):
         self._recording: tuple[Recording, Callable[[bool], None]] | None = None
         self.loop: L | None = None
         self._exits = ExitStack()
-        self._has_failed = False
+        self.has_started = self.has_failed = self._is_spoilt = False
         self.reset()
 
     @property
@@ -57,29 +58,42 @@ class CallbackRunner(Generic[L]):
         return self.loop.step if self.loop else self._step
 
     def reset(self) -> None:
-        self._step = 0
+        self._step, self._is_spoilt = 0, False
         for callback in self._callbacks:
             callback._reset()
 
     @contextmanager
     def running(self, make_loop: Callable[[], L]) -> Iterator[L]:
-        if self._has_failed and not self.collectives.all_come(runtimes.PATIENCE):
+        if self.has_failed and not self.collectives.all_come(runtimes.PATIENCE):
             raise UnsupportedSetup(
                 f"Rank {self.collectives.rank} went on after an error that other ranks did not have. The callbacks "
                 "can start afresh only on all ranks together, so let such an error end the job, and restart it."
             )
-        self._has_failed = False
+        self.has_failed = False
         try:
             yield self.loop or self._start(make_loop())
-        except BaseException:
-            self._has_failed = True
-            self.stop()
+        except BaseException as error:
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> None:
+        """Whether the state may be saved outlasts the loop."""
+        engine, self.has_failed = self.loop.engine if self.loop else None, True
+        try:
+            if engine:
+                engine.abort(error)
+        finally:
+            self._is_spoilt |= engine is not None and not engine.health.is_good
+            self.stop()
 
     def _start(self, loop: L) -> L:
         self.loop, exits, detector = loop, self._exits, self._detector
         loop.install(exits)
-        loop.on_step = self._count_step
+        loop.on_step, loop.on_error = self._count_step, self.fail
+        if self._is_spoilt:
+            message = "Training goes on from a state that an error has left half-updated or damaged."
+            warnings.warn(message, LLMFTWarning, stacklevel=2)
+        self.has_started, self._is_spoilt = True, False
         if self._injector:
             log = EventLog(loop, detector.event_log if detector else None)
             state = loop.state
@@ -98,6 +112,10 @@ class CallbackRunner(Generic[L]):
         if self._recording:
             self._recording[0].steps += 1
 
+    def count_unguarded_step(self) -> None:
+        self._step += 1
+        self._count_step()
+
     def end_profile(self, *, together: bool = False) -> None:
         if self._recording:
             self._recording[1](together)
@@ -109,7 +127,7 @@ class CallbackRunner(Generic[L]):
 
     def verify(self) -> bool:
         if (loop := self.loop) is None:
-            return True
+            return not self._is_spoilt
         with self.running(lambda: loop):
             return loop.verify()
 
@@ -157,6 +175,7 @@ class CallbackRunner(Generic[L]):
     def load_state(self, state: dict[str, Any] | None) -> None:
         """``None`` stands for a checkpoint that was made without the callbacks."""
         self.stop()
+        self._is_spoilt = False
         if state is None:
             return
         if not isinstance(state, dict) or state.get("version") != STATE_VERSION:

@@ -237,4 +237,4 @@ def _terms(stats: StepStats) -> dict[str, float]:
 
 
 def _made_non_finite(stats: StepStats) -> bool:
-    return not all(np.isfinite(stats.losses)) or bool(stats.sizes["grad_max"].non_finite())
+    return not all(np.isfinite(stats.losses)) or bool(stats.hidden or stats.sizes["grad_max"].non_finite())

@@ -111,6 +111,26 @@ class Rewinds(Event):
 
 
 @dataclass(frozen=True)
+class NotRewound(Event):
+    variables: list[str]
+
+
+@dataclass(frozen=True)
+class Retried(Event):
+    error: str
+
+
+@dataclass(frozen=True)
+class NothingLearnt(Event):
+    steps: int
+
+
+@dataclass(frozen=True)
+class Sanitized(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class Unrepeated(Event):
     first_step: int
 

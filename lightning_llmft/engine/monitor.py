@@ -12,7 +12,14 @@ from lightning_llmft.detection.reasons import explained
 from lightning_llmft.detection.reduced import ReducedWatch
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
-from lightning_llmft.engine.events import CentredLoss, Event, NoisyRegions, UnrepeatableRegions
+from lightning_llmft.engine.events import (
+    CentredLoss,
+    Event,
+    NoisyRegions,
+    NothingLearnt,
+    Sanitized,
+    UnrepeatableRegions,
+)
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.updates import UpdateCheck
@@ -26,6 +33,8 @@ from lightning_llmft.text import counted, listed
 
 # From a group without advantages to one with them, a gradient may grow from round-off to its full size.
 _BEYOND_REWARDS = 1e10
+# Steps in a row: in which a recipe learns though it hides non-finite values, and in which it learns nothing.
+_HABIT, _LONG_IDLE = 4, 20
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,7 @@ class Monitor:
         self._find_jump: Callable[[], Alarm | None] | None = None
         self._jump: Alarm | None = None
         self._rise: Alarm | None = None
+        self._sanitized_in_a_row, self.idle_in_a_row = 0, 0
         self._reported_step, self._ignores_loss, self._has_told_of_noise = -1, False, False
 
     def observe(self, *, complete: bool = True) -> Attempt:
@@ -114,6 +124,8 @@ class Monitor:
             alarm = Alarm(step=step, score=excess, reason=described(layer, product, excess), kind="matmul", severe=True)
         elif beyond and (stats.is_finite or stats.is_overflow):
             alarm = recompute_alarm(step, beyond[0])
+        elif stats.hidden and not self._is_sanitized:
+            alarm = non_finite_alarm(step, stats)
         elif stats.is_finite or stats.is_overflow:
             suspicion = self._scorer.suspect(features.values)
             alarm = explained(step, features, suspicion, self._scorer.model) if suspicion else None
@@ -137,6 +149,23 @@ class Monitor:
                 self._sink.event(CentredLoss(message=message))
         return self._ignores_loss
 
+    @property
+    def _is_sanitized(self) -> bool:
+        return self._sanitized_in_a_row >= _HABIT and not self.idle_in_a_row
+
+    def count_idle(self, step: int, stats: StepStats) -> None:
+        """For each step whose update goes ahead."""
+        is_idle = not (stats.job.gradient_bound if stats.job else stats.has_gradient) and stats.is_finite
+        self.idle_in_a_row = self.idle_in_a_row + 1 if is_idle else 0
+        if self.idle_in_a_row == _LONG_IDLE and not self._loop.parallelism.deepspeed:
+            message = f"step {step}: the last {_LONG_IDLE} steps had no gradient, so the run learns nothing."
+            self._sink.event(NothingLearnt(_LONG_IDLE, message=message))
+        if self._sanitized_in_a_row < _HABIT:
+            self._sanitized_in_a_row = self._sanitized_in_a_row + 1 if stats.hidden and not is_idle else 0
+            if self._sanitized_in_a_row == _HABIT:
+                message = f"step {step}: the recipe replaces non-finite values in step after step. That is no alarm."
+                self._sink.event(Sanitized(message=message))
+
     def take_events(self) -> list[Event]:
         """What this rank has stopped checking."""
         check = self._probes.recomputation
@@ -157,7 +186,7 @@ class Monitor:
         return NoisyRegions(regions, message=message if is_news else None)
 
     def accept(self, step: int, features: Features, stats: StepStats) -> None:
-        if stats.is_finite:
+        if stats.is_finite and (self._is_sanitized or not stats.hidden):
             self._history.accept(step, features)
             self._reduced.accept(step, stats.sizes)
 
@@ -212,7 +241,9 @@ class Monitor:
 
 
 def non_finite_alarm(step: int, stats: StepStats) -> Alarm:
-    if not all(map(math.isfinite, stats.losses)):
+    if stats.hidden:
+        reason = f"{stats.hidden} was not finite, which the recipe dropped or replaced"
+    elif not all(map(math.isfinite, stats.losses)):
         reason = f"the loss was {stats.loss}"
     elif own := stats.sizes["grad_max"].non_finite():
         reason = f"the gradient of {listed(own, 1)} was not finite"

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from lightning_llmft.engine.attribution import FaultAttribution
@@ -14,7 +15,7 @@ from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor, checksum_alarm, divergence_alarm, operator_alarm
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateVerifier
-from lightning_llmft.errors import UnrecoverableFault
+from lightning_llmft.errors import UnrecoverableFault, UnrepeatableStep
 from lightning_llmft.io.phases import phase
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.stats import StepStats
@@ -35,6 +36,17 @@ class StepDown(Exception):
 
     def __init__(self, successor: "AlarmPolicy") -> None:
         self.successor = successor
+
+
+class Unrepeatable(BaseException):
+    """Says why a step cannot run again. Not an ``Exception``, so that user code lets it through."""
+
+
+class Trouble(Exception):
+    """A pass that had run well has raised ``error`` when it ran again."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 @dataclass(eq=False)
@@ -87,6 +99,27 @@ class AlarmPolicy(ABC):
         """They were made before the open window began."""
         return
 
+    def note_dropped(self) -> None:
+        """The recipe has ended this micro-batch without a loss."""
+        return
+
+    def retry_pass(self, error: Exception) -> Attempt | None:
+        """The open window as it ran again, or ``None`` if ``error`` stands."""
+        return None
+
+    def retry_update(self, error: Exception) -> bool:
+        """Returns whether the update is done after all."""
+        return False
+
+    def salvage(self, error: BaseException) -> None:
+        """The device answers no more."""
+        return
+
+    def give_up(self, cause: Unrepeatable | Trouble) -> NoReturn:
+        if isinstance(cause, Trouble):
+            raise cause.error from None
+        raise UnrepeatableStep(unrepeatable(self._loop.step, cause)) from None
+
     def close(self) -> None:
         return
 
@@ -109,12 +142,19 @@ class AlarmPolicy(ABC):
         return alarms
 
     def _adopt(self, names: list[str]) -> None:
+        self._verifier.adopt(names)
+        self._tell_adopted(names)
+
+    def _tell_adopted(self, names: list[str]) -> None:
         if names:
-            self._verifier.self_updating.update(names)
-            message = f"the recipe changes {listed(names)} during its steps, so checksums leave that alone."
+            when = " in the steps that do" * all(map(self._verifier.own_changes.is_guarded, names))
+            message = f"the recipe changes {listed(names)} during its steps, so checksums leave that alone{when}."
             self._sink.event(SelfUpdating(names, message=f"step {self._loop.step}: {message}"))
 
     def _stop(self, message: str, *, persistent: bool = False) -> NoReturn:
+        raise UnrecoverableFault(*self._save_last_good(message), persistent=persistent)
+
+    def _save_last_good(self, message: str) -> tuple[str, Path | None]:
         loop, checkpoint = self._loop, None
         if not self._health.is_good:
             message += " No good state is left to save; resume from an earlier checkpoint."
@@ -127,7 +167,11 @@ class AlarmPolicy(ABC):
             except Exception as error:  # whatever went wrong here must not hide why the run stops
                 message += f" The last good state could not be saved: {error}."
         self._sink.event(Stop(message, None if checkpoint is None else str(checkpoint)))
-        raise UnrecoverableFault(message, checkpoint, persistent=persistent)
+        return message, checkpoint
+
+
+def unrepeatable(step: int, cause: Unrepeatable) -> str:
+    return f"step {step}: DualRecovery cannot run a step again, since {cause}. FaultDetector alone needs no replay."
 
 
 @dataclass(eq=False)

@@ -39,6 +39,9 @@ class Sink(Protocol):
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         """``show`` is set where no incident will follow to tell the user."""
 
+    def withdraw(self, alarm: Alarm) -> None:
+        """The recipe has proved to be the cause of the latest alarm."""
+
     def incident(self, incident: Incident) -> None: ...
 
     def event(self, event: Event) -> None: ...

@@ -12,14 +12,18 @@ from torch.utils.checkpoint import CheckpointError
 
 from lightning_llmft.engine.between_steps import BetweenSteps, Opening
 from lightning_llmft.engine.consensus import Consensus
+from lightning_llmft.engine.events import Stop
 from lightning_llmft.engine.health import Health
-from lightning_llmft.engine.monitor import Monitor
-from lightning_llmft.engine.policy import AlarmPolicy, StepDown
+from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.policy import AlarmPolicy, StepDown, Trouble, Unrepeatable
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.errors import LLMFTError
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.devices import is_lost, is_out_of_memory
+from lightning_llmft.text import listed
 
 
 @dataclass(eq=False)
@@ -64,7 +68,7 @@ class Engine:
                 self._verify()
             self._monitor.sampling.begin_micro_batch()
             self.policy.begin_micro_batch(batch, label, adds_to_gradients=adds_to_gradients, context=context)
-        self.in_micro_batch, self._step = True, self._loop.step
+        self.in_micro_batch, self._step, self._applied = True, self._loop.step, None
         self.updates.watch()
         self._probes.attach()
 
@@ -80,14 +84,20 @@ class Engine:
         else:
             self._between_steps.close_untouched()
 
+    def before_gradient_hooks(self) -> None:
+        self._probes.note_raw_gradients()
+
     def after_backward(self, loss: Tensor | None, completes_window: bool) -> bool:
         """Returns whether the update may go ahead."""
         self._probes.note_loss(loss)
-        if not completes_window:
-            return True
+        if loss is None:
+            self.policy.note_dropped()
+        return not completes_window or self._judge()
+
+    def _judge(self, attempt: Attempt | None = None) -> bool:
         with self._working("llmft.verdict"):
             self._probes.detach()
-            attempt = self._monitor.observe(complete=False)
+            attempt = attempt or self._monitor.observe(complete=False)
             self._applied = attempt.stats
             self._read_late_edits()
             self._applied = self.policy.judge(attempt)
@@ -96,6 +106,71 @@ class Engine:
         if (check := self._probes.recomputation) and check.errors:  # recovery has stepped down meanwhile
             raise CheckpointError(*check.errors.values())
         return self._applied is not None
+
+    def after_error(self, error: Exception, completes_window: bool) -> bool | None:
+        """Takes the place of ``after_backward`` for a pass that has raised. ``None`` if the error stands."""
+        if not self._may_retry(error):
+            return None
+        attempt = None
+        with self._working("llmft.retry"):
+            self._probes.detach()
+            self._loop.parallelism.reshard()
+            self._read_late_edits()
+            attempt = self.policy.retry_pass(error)
+        if attempt is None:
+            return None
+        if completes_window:
+            return self._judge(attempt)
+        self.consensus.damage += attempt.changed
+        return True
+
+    def retry_update(self, error: Exception) -> bool:
+        """The update has raised. Returns whether it is done after all."""
+        is_done = False
+        if self._applied is not None and self._may_retry(error):
+            with self._working("llmft.retry"):
+                is_done = self.policy.retry_update(error)
+        return is_done
+
+    def _may_retry(self, error: Exception) -> bool:
+        """Other ranks wait in a collective. Loops catch a lack of memory, and go on with less."""
+        is_final = isinstance(error, LLMFTError | CheckpointError) or is_out_of_memory(error)
+        collectives = self._loop.collectives
+        return collectives.is_alone and not (is_final or self._has_halted or is_lost(collectives.device))
+
+    def abort(self, error: BaseException) -> None:
+        """``error`` is leaving the loop. Afterwards ``health`` says whether the state may be saved."""
+        was_running, self.in_micro_batch = self.in_micro_batch, False
+        if isinstance(error, LLMFTError) or not self._has_begun:
+            self._has_halted |= was_running
+            return
+        if is_lost(self._loop.collectives.device):
+            self._has_halted = True
+            self.health.damage()
+            self._probes.abandon()
+            self.policy.salvage(error)
+        elif was_running and self.health.is_good:
+            self._has_halted = True
+            self._probes.detach()
+            self._loop.parallelism.reshard()
+            self._check_after(error)
+
+    def _check_after(self, error: BaseException) -> None:
+        changed = self.consensus.damage + self._verifier.start_check().result()
+        slots = self._loop.state.slots()
+        # The first passes show which buffers the recipe updates.
+        is_own = self._verifier.is_new
+        if changed := [name for name in changed if name in slots and not (is_own and slots[name].kind == "buffer")]:
+            self.health.damage()
+            cause = f"{listed(changed)} changed in step {self._step}, which did not end"
+        elif (late := self._monitor.late_alarm()) and late.kind == "update":
+            self.health.damage()
+            cause = f"in step {late.step}, {late.reason}"
+        else:
+            return
+        message = f"{cause}. This state must not be saved; resume from an earlier checkpoint."
+        error.add_note(f"llmft: {message}")
+        self._sink.event(Stop(message, None, message=message))
 
     def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:
         """Not ``repeatable`` if user code has run since the update, so that the checksums may hold its edits."""
@@ -128,6 +203,7 @@ class Engine:
         self.consensus.replicas.updates += self._applied.is_finite
         if self._applied.is_overflow:
             self._sink.count("scaler_overflows")
+        self._monitor.count_idle(self._step, self._applied)
         self._monitor.note_update(self._step, before, after, self._applied)
         # Running that step again would undo any edit within it.
         while not repeatable and (late := self._monitor.late_alarm()):
@@ -214,6 +290,9 @@ class Engine:
             self.policy, self._between_steps.opening = order.successor, None
             self._verifier.accept()
             self.health.overrule()
+        except (Unrepeatable, Trouble) as cause:
+            self._has_halted = True
+            self.policy.give_up(cause)
         except BaseException:
             self._has_halted = True
             raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_llmft.engine.own_changes import OwnChanges
 from lightning_llmft.engine.write_trace import WriteTrace
 from lightning_llmft.measure.index import TensorIndex, TrainingState
 from lightning_llmft.measure.pending import Pending, ready
@@ -51,6 +52,7 @@ class StateVerifier:
         self._with_checksums, self._rotates = with_checksums, rotates
         names = list(state.model_slots())
         self.self_updating = {name for pattern in self_updating for name in matching(names, pattern, "`self_updating`")}
+        self.own_changes = OwnChanges(self.self_updating)
         self.is_complete = True
         self.found_late: set[str] = set()
         self._steps, self._wary_until = 0, float(_FIRST_STEPS)
@@ -108,8 +110,15 @@ class StateVerifier:
 
     def start_check(self, *, complete: bool = True) -> Pending[list[str]]:
         """The result names what a step changed. Each change is reported once."""
+        own = self.own_changes.excused(self.state.index()) if self.own_changes.guarded else self.self_updating
         changed = self.start_comparison(complete or self.is_wary, takes_turn=True)
-        return changed.then(lambda names: [name for name in names if name not in self.self_updating])
+        return changed.then(lambda names: [name for name in names if name not in own])
+
+    def adopt(self, names: Sequence[str]) -> None:
+        """The recipe has proved to change these within a step."""
+        self.own_changes.adopt(names, self.state.index())
+        if self.own_changes.guarded:
+            self._writes.listen()
 
     def start_comparison(self, complete: bool, *, takes_turn: bool = False) -> Pending[list[str]]:
         """The result names all that has changed since the last scan, whoever did it."""
@@ -141,6 +150,8 @@ class StateVerifier:
         rows = scan(selection.tensors, None, selection.homes)
         before, names, places = self._expected, self._index.names, selection.places
         self.is_complete = len(places) == len(names)
+        if self.own_changes.guarded:
+            self.own_changes.note_scan(self._index)
 
         def merge(found: Rows) -> Series:
             if len(places) == len(names):
@@ -184,6 +195,10 @@ class StateVerifier:
         return self._steps < self._wary_until
 
     @property
+    def is_new(self) -> bool:
+        return not self._steps
+
+    @property
     def stays_wary(self) -> bool:
         return self._wary_until == math.inf
 
@@ -212,6 +227,8 @@ class StateVerifier:
 
     def _before_access(self, storage: int) -> None:
         """Verifies its tensors, or a fault that nobody has found yet would pass for an edit."""
+        if self.own_changes.guarded:
+            self.own_changes.note_access(self._writes.index.storages.get(storage, ()))
         if not (self._is_unscanned or self._rotation.resting):
             return
         for name in (names := self._writes.index.storages.get(storage, ())):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import SHAPES, Fault
@@ -52,6 +53,10 @@ class Strike:
 
     def corrupt(self, tensor: Tensor) -> list[Change]:
         """Changes ``tensor``'s own memory, and returns the elements that now differ."""
+        with _disable_current_modes():  # hardware calls no operator to do that
+            return self._corrupt(tensor)
+
+    def _corrupt(self, tensor: Tensor) -> list[Change]:
         if not self.is_here:
             self.has_struck = True
             return []

@@ -14,6 +14,7 @@ from lightning_llmft.integrations.support import refusal
 from lightning_llmft.io.phases import switch_to
 from lightning_llmft.measure.gradients import GradientWatch
 from lightning_llmft.pytorch.bits import real_values
+from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
 
 # Until the self-test is over, checksums also find writes to gradients that Python cannot see.
@@ -38,6 +39,7 @@ class HandWrittenLoop(SteppedLoop):
         self._closely_until = step + _CLOSELY_WATCHED_STEPS
         self._judged: GradientWatch | None = None
         self._keeps_gradients = False
+        self._compute_loss: Callable[..., Any] | None = None
         self.grad_norm: Tensor | None = None
 
     def backward(self, compute_loss: Callable[..., Any], args: Any, kwargs: Any, *, sync: bool) -> Any:
@@ -46,6 +48,8 @@ class HandWrittenLoop(SteppedLoop):
             loss = _loss_in(output)
             if self.injection and (struck := self.injection.end_forward(loss)) is not None:
                 output, loss = struck if output is loss else output, struck
+            if self.drop and (kept := self.drop(loss)) is not None:
+                output, loss = kept if output is loss else output, kept
             self.loss = loss.detach()
             try:
                 self._runtime.backward(loss)
@@ -58,7 +62,7 @@ class HandWrittenLoop(SteppedLoop):
                 raise
             return output
 
-        left_out_update = self._awaiting_update is not None
+        self._compute_loss, left_out_update = compute_loss, self._awaiting_update is not None
         one = self.new_pass(run, closes_window=sync)
         if self.recovers:
             one.bindings = Bindings(compute_loss)
@@ -122,11 +126,34 @@ class HandWrittenLoop(SteppedLoop):
     def registers(self) -> list[Register]:
         return super().registers() + self._runtime.registers()
 
+    def user_functions(self) -> list[Callable[..., Any]]:
+        return [function for function in (self._compute_loss, self._before_update) if function]
+
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         self._runtime.log(dict(metrics), self.step)
 
     def save_checkpoint(self) -> Any:
         return self._runtime.save_as_it_stands(self.folder / f"llmft-last-good-step={self.step}.ckpt")
+
+
+def backward_unguarded(
+    runtime: Runtime,
+    compute_loss: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    max_grad_norm: float | None,
+    before_update: Callable[[], object] | None,
+    *,
+    sync: bool,
+) -> Any:
+    """What the loop would do without a Guard, on one rank."""
+    output = compute_loss(*args, **kwargs)
+    runtime.backward(_loss_in(output))
+    if sync and max_grad_norm is not None:
+        runtime.clip(max_grad_norm, Parallelism(runtime.wrapper, runtime.wrapper, 1))
+    if sync and before_update:
+        before_update()
+    return output
 
 
 def _loss_in(output: Any) -> Tensor:

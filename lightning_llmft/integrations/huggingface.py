@@ -22,7 +22,6 @@ from lightning_llmft.integrations.stepped import SteppedLoop
 from lightning_llmft.integrations.support import names_callback
 from lightning_llmft.pytorch.registers import Register
 from lightning_llmft.pytorch.user_code import names_used
-from lightning_llmft.recovery.ports import LossFilter
 from lightning_llmft.recovery.python_state.cells import Table
 
 _BETWEEN_STEP_HOOKS = (
@@ -52,6 +51,7 @@ class _Entry:
     step: int
     last_logged: int
     sum_before: Tensor
+    caught: tuple[str, Exception] | None = None
 
 
 class HuggingFaceLoop(SteppedLoop):
@@ -64,6 +64,7 @@ class HuggingFaceLoop(SteppedLoop):
         self._trainer, self._observers, self._save = trainer, observers, save
         self._in_pass = False
         self._serial = 0
+        self._entry: _Entry | None = None
         self._live: _Entry | None = None
         self._repeated: tuple[_Entry, Tensor] | None = None
 
@@ -72,39 +73,60 @@ class HuggingFaceLoop(SteppedLoop):
         trainer = self._trainer
 
         def compute_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            loss = original(*args, **kwargs)
-            return (
-                self.injection.end_forward(loss)
-                if self.injection and isinstance(loss, Tensor) and self._in_pass
-                else loss
-            )
+            loss = self._noting_errors("compute_loss", original, *args, **kwargs)
+            if not (self._in_pass and isinstance(loss, Tensor)):
+                return loss
+            if self.injection and (struck := self.injection.end_forward(loss)) is not None:
+                loss = struck
+            return loss if not self.drop or (kept := self.drop(loss)) is None else kept
 
         def backward(original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+            if self.drop and not (self._entry and self._entry.caught) and self.drop(loss) is None:
+                return
             # The Trainer has made it this micro-batch's share of the window.
             self.loss = loss.detach().float() * trainer.current_gradient_accumulation_steps
-            original(loss, **kwargs)
+            self._noting_errors("backward", original, loss, **kwargs)
 
         exits.callback(wrap(trainer, "compute_loss", compute_loss))
         exits.callback(wrap(trainer.accelerator, "backward", backward))
+
+    def _noting_errors(self, part: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A subclass may catch an error and drop the batch. It then gets the same error when that runs again."""
+        if self.drop and self._entry and self._entry.caught and self._entry.caught[0] == part:
+            self.loss = None
+            self.drop(torch.zeros(()))  # which notes that this pass was cut short
+            raise self._entry.caught[1].with_traceback(None)
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            self.loss = None
+            if self._entry and not self.is_reexecuting:
+                self._entry.caught = part, error
+            raise
 
     def training_step(self, original: Callable[..., Tensor], model: Any, *args: Any, **kwargs: Any) -> Tensor:
         trainer, self._serial = self._trainer, self._serial + 1
         entry = _Entry(self._serial, self.step, trainer._globalstep_last_logged, trainer._tr_loss.clone())
 
         def run(batch: Any) -> Tensor:
-            self._in_pass = True
+            self._in_pass, self._entry = True, entry
             try:
                 loss = original(model, *batch[0], **batch[1])
             finally:
-                self._in_pass = False
+                self._in_pass, self._entry = False, None
             if self.is_reexecuting:
                 self._add_again(entry, loss)
             return loss
 
+        # The Trainer does that within the step. A schedule-free optimizer then moves every weight, which is an edit.
+        if callable(train := getattr(trainer.optimizer, "train", None)):
+            train()
         one = self.new_pass(run, closes_window=trainer.accelerator.sync_gradients)
         self._live = entry
         loss = self.run_live(one, (args, kwargs))
         self._live = None
+        if entry.caught:
+            entry.caught[1].__traceback__ = None  # its frames hold activations
         return loss
 
     def _add_again(self, entry: _Entry, loss: Tensor) -> None:

@@ -62,6 +62,9 @@ class FeatureReporter:
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         pass
 
+    def withdraw(self, alarm: Alarm) -> None:
+        pass
+
     def incident(self, incident: Incident) -> None:
         pass
 
@@ -100,6 +103,12 @@ class Reporter(FeatureReporter):
         if show:
             self._show(alarm)
             self._write_metrics()
+
+    def withdraw(self, alarm: Alarm) -> None:
+        self._detector.alarms[:] = [other for other in self._detector.alarms if other is not alarm]
+        self.count("alarms", -1)
+        self.count("severe_alarms", -alarm.severe)
+        self._log.write("withdrawn", step=alarm.step, reason=alarm.reason)
 
     def _show(self, alarm: Alarm) -> None:
         """A run that has gone to NaN alarms at every step, so a series gets ever fewer lines."""

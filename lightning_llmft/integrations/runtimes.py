@@ -16,6 +16,7 @@ from lightning_llmft.integrations.host import local_folder
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.sources import attributes
 from lightning_llmft.io.phases import phase
+from lightning_llmft.pytorch.bits import real_values
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
@@ -76,6 +77,10 @@ class Runtime:
 
     def clip(self, max_norm: float, parallelism: Parallelism) -> Tensor | None:
         raise NotImplementedError
+
+    def holds_gradients(self) -> bool:
+        gradients = (weight.grad for weight in self.wrapper.parameters())
+        return any(real_values(gradient).any() for gradient in gradients if gradient is not None)
 
     def schedulers(self) -> list[Any]:
         return self._schedulers

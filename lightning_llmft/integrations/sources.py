@@ -42,7 +42,12 @@ def common_registers(parallelism: Parallelism, scaler: Any) -> list[Register]:
         return [None if tensor is None else tensor.clone() for tensor in tensors]
 
     plain = attributes(scaler, "_scale", "_growth_tracker")
-    return [*registers, Register(lambda: copies(plain.read()), lambda tensors: plain.write(copies(tensors)))]
+
+    def write(tensors: Any) -> None:
+        plain.write(copies(tensors))
+        scaler._per_optimizer_states.clear()  # an update that raised has left it expecting the rest
+
+    return [*registers, Register(lambda: copies(plain.read()), write)]
 
 
 def common_followed_tables(state: TrainingState) -> list[Table]:

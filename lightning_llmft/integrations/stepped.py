@@ -30,8 +30,9 @@ from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints
-from lightning_llmft.recovery.ports import AfterBackward
-from lightning_llmft.recovery.python_state.state import Sources, Table
+from lightning_llmft.recovery.ports import AfterBackward, LossFilter
+from lightning_llmft.recovery.python_state.cells import Table
+from lightning_llmft.recovery.python_state.state import Sources
 
 _LOG_EVERY = 50
 
@@ -78,7 +79,9 @@ class SteppedLoop:
         self.engine: Engine | None = None
         self.injection: Injection | None = None
         self.on_step: Callable[[], None] = lambda: None
-        self.is_reexecuting = False
+        self.on_error: Callable[[BaseException], None] = lambda _: None
+        self.is_reexecuting = self._is_updating = False
+        self.drop: LossFilter | None = None
         self.loss: Tensor | None = None
         self._output: Any = None
         self._position = 0
@@ -123,7 +126,17 @@ class SteppedLoop:
             self.engine.begin_micro_batch(batch, label, adds_to_gradients=not one.opens_window, context=one)
         self._position = 0 if one.closes_window else self._position + 1
         self._unjudged, self._has_reduced = one, self.parallelism.will_reduce
-        self._pass(one, batch)
+        try:
+            self._pass(one, batch)
+        except Exception as error:
+            is_judged, self._unjudged = self._unjudged is None, None
+            if (
+                is_judged
+                or not self.engine
+                or (goes_ahead := self.engine.after_error(error, one.closes_window)) is None
+            ):
+                raise
+            self._await_update(one, goes_ahead)
         self._judge()
         if not one.closes_window:
             self._end_micro_batch(ends_step=False)
@@ -139,6 +152,7 @@ class SteppedLoop:
     def _pass(self, one: Pass, batch: Any) -> None:
         if self.injection:
             self.injection.begin_pass()
+        self.loss = None
         self._output = one.run(batch)
         if self.injection:
             self.injection.end_pass()
@@ -147,10 +161,12 @@ class SteppedLoop:
         one, self._unjudged = self._unjudged, None
         if one is None:
             return
-        goes_ahead = self.engine is None or self.engine.after_backward(self.loss, one.closes_window)
+        self._await_update(one, self.engine is None or self.engine.after_backward(self.loss, one.closes_window))
+
+    def _await_update(self, one: Pass, goes_ahead: bool) -> None:
         if one.closes_window:
-            self._awaiting_update, self._waiting, self._skips = one, list(self._updaters()), not goes_ahead
             self._on_verdict(goes_ahead)
+            self._awaiting_update, self._waiting, self._skips = one, list(self._updaters()), not goes_ahead
             self._settings = list(map(_settings, self.state.parameter_groups()))
 
     def _update(self, updater: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +177,8 @@ class SteppedLoop:
         if self.recovers and (any(map(callable, args)) or kwargs.get("closure")):
             raise refusal([several_passes(_plain_optimizer(updater))])
         result = None
+        if hasattr(updater, "_is_overflow"):  # Accelerate's `optimizer_step_was_skipped`
+            updater._is_overflow = self._skips
         if self._skips:
             if self._scaler is not None and self._scaler.is_enabled():
                 self._scaler._per_optimizer_states.clear()  # it may have unscaled, and expects an update
@@ -169,12 +187,33 @@ class SteppedLoop:
             self.parallelism.has_local_updates |= not self._has_reduced
             groups = self.state.parameter_groups()
             one.updates.append((updater, list(map(_changes, self._settings, map(_settings, groups)))))
-            result = original(*args, **kwargs)
+            result = self._live_update(functools.partial(original, *args, **kwargs))
             self._settings = list(map(_settings, groups))
         self._waiting = [other for other in self._waiting if other is not updater]
         if not self._waiting:
             self._end_step(repeatable=True)
         return result
+
+    def _live_update(self, update: Callable[[], Any]) -> Any:
+        step, self._is_updating = self.step, True
+        try:
+            try:
+                return update()
+            except Exception as error:
+                if not (self.engine and self.engine.retry_update(error)):
+                    raise
+                return None
+            finally:
+                self._is_updating = False
+        except BaseException as error:
+            self.on_error(error)
+            raise
+        finally:
+            self.step = step  # a repeated update has counted itself
+
+    @property
+    def is_in_repeatable_code(self) -> bool:
+        return self._awaiting_update is None or self._is_updating or self.is_reexecuting
 
     def _end_unfinished_step(self) -> None:
         """The loop has gone on without stepping every optimizer."""
@@ -224,14 +263,18 @@ class SteppedLoop:
             if self.injection and self.engine and not self.engine.in_micro_batch:
                 self.injection.disarm()
 
-    def run(self, batch: Any, context: Pass, after_backward: AfterBackward) -> None:
+    def run(self, batch: Any, context: Pass, after_backward: AfterBackward, drop: LossFilter | None = None) -> None:
         if context.opens_window:
             # The Python state has brought back which gradients existed.
             for gradient in self.state.gradients().values():
                 gradient.detach().zero_()
         torch.clear_autocast_cache()  # it may hold weights that a rollback has replaced
         with context.bindings.restored() if context.bindings else nullcontext(), self._autocast(*context.autocast):
-            self._pass(context, batch)
+            self.drop = drop
+            try:
+                self._pass(context, batch)
+            finally:
+                self.drop = None
         torch.clear_autocast_cache()
         if after_backward(self.loss, context.closes_window) and context.closes_window:
             if context.updates:
@@ -273,6 +316,9 @@ class SteppedLoop:
 
     def followed_tables(self) -> list[Table]:
         return sources.common_followed_tables(self.state)
+
+    def user_functions(self) -> list[Callable[..., Any]]:
+        return []
 
     def searched_tables(self) -> list[Table]:
         return sources.common_searched_tables(self.state, self.parallelism)

@@ -1,6 +1,7 @@
 """A window's losses, gradients and layer outputs, measured on the device and read in one wait."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any, Protocol
@@ -54,6 +55,8 @@ class Probes:
         self._helpers: list[Any] = [helper for helper in (self.operators, self.outputs, self.own, products) if helper]
         self._is_attached = False
         self._losses: list[Tensor] = []
+        self._has_dropped = False
+        self._raw: list[tuple[tuple[str, ...], Pending[Rows]]] = []
         self._measured: tuple[tuple[str, ...], bytes, tuple[str, ...]] = (), b"", ()
         self._merging: tuple[list[str], tuple[str, ...], np.ndarray] | None = None
         self.recomputation: Recomputation | None = None
@@ -80,9 +83,18 @@ class Probes:
                 helper.detach()
 
     def clear(self) -> None:
-        self._losses = []
+        self._losses, self._has_dropped, self._raw = [], False, []
         for helper in self._helpers:
             helper.clear()
+
+    def abandon(self) -> None:
+        """Takes the hooks off, without a result."""
+        if self._is_attached:
+            self._is_attached = False
+            for helper in self._helpers:
+                with suppress(RuntimeError):
+                    helper.detach()
+        self.clear()
 
     def close(self) -> None:
         self.detach()
@@ -95,6 +107,13 @@ class Probes:
     def note_loss(self, loss: Tensor | None) -> None:
         if loss is not None:
             self._losses.append(local(loss).detach().sum())
+        self._has_dropped |= loss is None
+
+    def note_raw_gradients(self) -> None:
+        """Before user code gets them, which may drop or replace those that are not finite."""
+        if self._is_attached and not self.own:
+            names, _, gradients = self._state.latest_index.gradients()
+            self._raw.append((names, scan_gradients(gradients, [None] * len(gradients))))
 
     def read(self, loss_scale: Tensor | None) -> StepStats:
         """The step's one wait for the device."""
@@ -129,9 +148,22 @@ class Probes:
         stats = StepStats(losses, sizes, Series(own_names, slopes), scale, arrivals, own_sums, mismatches)
         if self.recomputation and (differences := self.recomputation.read()):
             stats = replace(stats, differences=differences)
+        if (self._raw or self._has_dropped or 0.0 in losses or not stats.has_gradient) and stats.is_finite:
+            stats = replace(stats, hidden=self._hidden(stats))
         if self.products and not stats.is_overflow:
             self.products.note(list(mismatches))
         return stats
+
+    def _hidden(self, stats: StepStats) -> str:
+        outputs = stats.sizes["output_max"]
+        is_dropped = self._has_dropped or 0.0 in stats.losses or not stats.has_gradient
+        if is_dropped and len(places := np.flatnonzero(np.isnan(outputs.values))):  # a mask may be infinite
+            return f"the output of {outputs.names[places[0]]}"
+        for names, scan in self._raw if (stats.loss_scale or 1.0) <= 1 else ():
+            rows = scan.result()
+            if wrong := Series(names, np.where(rows.measurable, rows.peaks, 0)).non_finite():
+                return f"the gradient of {wrong[-1]}"
+        return ""
 
     def _measurable(
         self, names: tuple[str, ...], gradients: list[Tensor], rows: Rows

@@ -67,6 +67,7 @@ class StepStats:
         slopes: ⟨gradient, weight⟩ of each tensor: how the loss would change if that tensor were scaled.
         arrivals: The names of this rank's own gradients, in the order of the backward pass.
         own_sums: Their checksums, if they were taken.
+        hidden: What was not finite, where the recipe has kept that out of the loss and the gradients.
         job: Once the ranks have conferred. What counts as finite is then the same on all of them.
     """
 
@@ -79,6 +80,7 @@ class StepStats:
     mismatches: tuple[Mismatch, ...] = ()
     job: JobStats | None = None
     differences: tuple[Difference, ...] = ()
+    hidden: str = ""
 
     @property
     def loss(self) -> float | None:
@@ -103,6 +105,10 @@ class StepStats:
         if self.job:
             return self.job.is_finite
         return self.loss_is_finite and not (self.sizes["grad_max"].non_finite() or self.applied.non_finite())
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.applied.values.any())
 
     @property
     def is_overflow(self) -> bool:

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.recovery.overlaps import find_overlaps
 
 
 class _CopyTensorsWith(TorchFunctionMode):
@@ -29,20 +31,25 @@ class RetainedBatch:
         self.size = 0
         # Pairs, since the ids of the tensors do not survive the way to another rank.
         self._homes: list[tuple[Tensor, torch.device]] = []
+        copies: dict[int, Any] = {}
         try:
             with _CopyTensorsWith(self._to_host):
-                self._batch = copy.deepcopy(batch)
+                self._batch = copy.deepcopy(batch, copies)
         except (TypeError, copy.Error) as error:
             raise UnsupportedSetup(
                 f"DualRecovery cannot copy this batch to run it again ({error}). Keep open files, iterators "
                 "and the like out of batches, or use FaultDetector alone."
             ) from error
+        # `deepcopy` lists the originals under the id of its memo.
+        arrays = [(one, copies[id(one)]) for one in copies.get(id(copies), ()) if isinstance(one, Tensor | np.ndarray)]
+        self._overlaps = find_overlaps(arrays) if len(arrays) > 1 else []
 
     def fresh_copy(self, accelerator: torch.device | None = None) -> Any:
         """Tensors go back where they were. ``accelerator`` takes the place of another rank's."""
         homes = {id(held): home if home.type == "cpu" else accelerator or home for held, home in self._homes}
+        views = {key: view for overlap in self._overlaps for key, view in overlap.rebuild(accelerator).items()}
         with _CopyTensorsWith(lambda tensor: _copy_to(tensor, homes[id(tensor)])):
-            return copy.deepcopy(self._batch)
+            return copy.deepcopy(self._batch, views)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         held = _copy_to(tensor, torch.device("cpu"))

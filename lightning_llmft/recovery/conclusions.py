@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from lightning_llmft.engine.events import RecoveryOff
-from lightning_llmft.engine.policy import AlarmPolicy, StepDown
-from lightning_llmft.errors import LLMFTWarning
+from lightning_llmft.engine.policy import AlarmPolicy, StepDown, Trouble, Unrepeatable, unrepeatable
+from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault, UnrepeatableStep
+from lightning_llmft.pytorch.devices import is_lost
 from lightning_llmft.records import Action, Grade, Verdict
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.incidents import Incidents
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.state import PythonState
+from lightning_llmft.recovery.requests import Requests, recipes_difference
 from lightning_llmft.recovery.rollback import Outcome, Rollback
 from lightning_llmft.recovery.snapshots import Snapshots
 from lightning_llmft.recovery.step_log import StepLog
 from lightning_llmft.recovery.verdict import Evidence, decide
+from lightning_llmft.text import listed
 
 
 class RecoveryOptions(NamedTuple):
@@ -44,6 +47,7 @@ class Conclusions(AlarmPolicy):
 
     def __post_init__(self) -> None:
         self._collectives, self._sampling = self._loop.collectives, self._monitor.sampling
+        self._repairing = ""
         # Of the current probation: whether it has had a second fault or a wrong operator, and its look-back.
         self._errs_often = self._has_looked_back = self._owes_look_back = False
 
@@ -53,9 +57,9 @@ class Conclusions(AlarmPolicy):
         """``ranks`` are at fault, if that is known apart from the other evidence."""
         # A callback's flag is how people make a fault of their own strike once. That is no news after a repair.
         doubtful = decide(evidence)[0] == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
-        unregistered = (
-            self._unregistered() + self._python_state.iterators() if doubtful else self._executor.moved_generators
-        )
+        unregistered = self._unregistered() if doubtful else self._executor.moved_generators
+        if evidence.no_two_agree:
+            self._refuse_if_recipe_varies(outcome)
         incident = self._incidents.reach(
             step,
             reason,
@@ -75,6 +79,47 @@ class Conclusions(AlarmPolicy):
             is_new = self._start_probation()
             self._errs_often |= not is_new or ranks is not None
             self._owes_look_back = not self._has_looked_back
+
+    def _refuse_if_recipe_varies(self, outcome: Outcome | None) -> None:
+        """Attempts that all differ blame a device only if the recipe asked the same of it each time."""
+        if moved := self._executor.moved_generators:
+            cause = f"it draws from a private generator, {listed(moved)}"
+        elif not (self._health.is_good and (cause := self._trace_difference())):
+            return
+        refusal = Unrepeatable(f"{cause}. Register what it reads there with DualRecovery(track=[...])")
+        message = unrepeatable(self._loop.step, refusal)
+        if self._options.warn_only:
+            self._give_up(message, outcome)
+        self._return_to_good_state(outcome)
+        raise UnrepeatableStep(*self._save_last_good(message))
+
+    def _trace_difference(self) -> str:
+        step = self._log.current
+        if step is None or self._collectives.any(step.has_edits_within):
+            return ""
+        traces = [Requests(self._loop.state.index().storages) for _ in range(2)]
+        with self._executor.excursion():
+            for trace in traces:
+                self._executor.unverified_window(within=trace)
+        found = self._collectives.gather(recipes_difference(*traces))
+        return "" if None in found else next(filter(None, found), "")
+
+    def give_up(self, cause: Unrepeatable | Trouble) -> NoReturn:
+        collectives, step = self._collectives, self._present_step()
+        is_harmless = isinstance(cause, Trouble) and self._health.is_good
+        if is_harmless or not collectives.is_alone or is_lost(collectives.device):  # other ranks may never come
+            super().give_up(cause)
+        self._return_to_good_state(None)
+        if isinstance(cause, Unrepeatable):
+            raise UnrepeatableStep(*self._save_last_good(unrepeatable(step, cause))) from None
+        found = f"{self._repairing}, and " if self._repairing else ""
+        message = f"step {step}: {found}running earlier steps again raised {cause.error!r}."
+        raise UnrecoverableFault(*self._save_last_good(message)) from cause.error
+
+    def _present_step(self) -> int:
+        """The loop's own counter may be rewound."""
+        log = self._log
+        return log.current.number if log.current else log.past[-1].number + 1 if log.past else self._loop.step
 
     def _give_up(self, message: str, outcome: Outcome | None, *, persistent: bool = False) -> NoReturn:
         if not self._options.warn_only:

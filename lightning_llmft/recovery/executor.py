@@ -1,28 +1,41 @@
 """Running recorded steps again, and coming back to the present afterwards."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.events import NotRewound, Retried
 from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.policy import Trouble
 from lightning_llmft.engine.ports import Sink
 from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.errors import LLMFTError
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.devices import free_memory, is_lost, is_out_of_memory
 from lightning_llmft.recovery.batches import RetainedBatch
-from lightning_llmft.recovery.ports import AfterBackward, RepeatableLoop
+from lightning_llmft.recovery.ports import AfterBackward, LossFilter, RepeatableLoop
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
-from lightning_llmft.recovery.python_state.state import NOTHING, Captured, Cell, PythonState
-from lightning_llmft.recovery.step_log import Step, StepLog
+from lightning_llmft.recovery.python_state.cells import NOTHING, Cell
+from lightning_llmft.recovery.python_state.iterators import Place, tripwires
+from lightning_llmft.recovery.python_state.saved import Saved
+from lightning_llmft.recovery.python_state.state import Captured, PythonState
+from lightning_llmft.recovery.step_log import MicroBatch, Step, StepLog
 from lightning_llmft.recovery.trace import Trace
+from lightning_llmft.text import listed
+
+# A loss of exactly 0 that is this large in a replay is no round-off.
+_CLEARLY_NOT_ZERO = 1e-3
 
 
 class Borrowed(NamedTuple):
@@ -38,6 +51,7 @@ class Executor:
 
     Attributes:
         moved_generators: Unregistered generators that the last excursion drew from.
+        has_raised_again: Whether a micro-batch that is being tried again did so in its last pass.
     """
 
     _loop: RepeatableLoop
@@ -54,7 +68,14 @@ class Executor:
 
     def __post_init__(self) -> None:
         self.moved_generators: list[str] = []
+        self.has_raised_again = self._has_excused = self._has_dropped = False
+        self._iterators: list[Place] = []
+        self._told: set[str] = set()
         self._present: tuple[Captured, list[Cell]] | None = None
+
+    @property
+    def loop(self) -> RepeatableLoop:
+        return self._loop
 
     @property
     def is_stranded(self) -> bool:
@@ -71,13 +92,12 @@ class Executor:
             set_between = python_state.differences(log.cells_after_pass, present.cells)
             self._present = present, [cell for cell in set_between if cell not in self._attributes.late]
         present, set_between = self._present
-        generators = python_state.private_generators()
+        (generators, variables), self._iterators = python_state.not_rewound(), python_state.iterators()
+        self._has_excused = self._has_dropped = False
         self._loop.parallelism.reshard()
         with self._loop.reexecuting():
             yield
-        self.moved_generators = self._loop.collectives.union(
-            name for name, now in python_state.private_generators().items() if generators.get(name, now) != now
-        )
+        self._note_advanced(generators, variables)
         if not self._health.is_good:
             return
         self._present = None
@@ -93,9 +113,40 @@ class Executor:
         if log.edits:
             self._verifier.accept()
 
+    def _note_advanced(self, generators: dict[str, bytes], variables: dict[str, Saved]) -> None:
+        generators_now, variables_now = self._python_state.not_rewound()
+        self.moved_generators = self._loop.collectives.union(
+            name for name, now in generators_now.items() if generators.get(name, now) != now
+        )
+        moved = (name for name, now in variables_now.items() if not variables.get(name, now).is_like(now))
+        if new := [name for name in moved if name not in self._told]:
+            self._told.update(new)
+            message = (
+                f"step {self._loop.step}: a step that ran again has changed the variable {listed(new)} again, which "
+                "is not rewound. If training depends on it, make it an attribute or pass it to "
+                "DualRecovery(track=[...])."
+            )
+            self._sink.event(NotRewound(new, message=message))
+
+    def excuse(self, trouble: Trouble) -> None:
+        """Makes room for one more try, or raises if there is to be none."""
+        collectives = self._loop.collectives
+        if self._has_excused or not collectives.is_alone or is_lost(collectives.device):
+            raise trouble
+        self._has_excused = True
+        errors = [one.error for one in (self._log.current.micro_batches if self._log.current else ()) if one.error]
+        for error in (trouble.error, *errors):
+            traceback.clear_frames(error.__traceback__)  # they hold the pass's activations
+        free_memory(collectives.device)
+        message = f"step {self._loop.step}: running it again raised {trouble.error!r}, so it gets one more try."
+        self._sink.event(Retried(repr(trouble.error), message=message))
+
     def check_operators(self) -> None:
         """In whatever runs until the next step begins."""
         self._probes.operators.is_on = True
+
+    def watch_update(self) -> None:
+        self._updates.watch()
 
     def put_back_python_state(self) -> None:
         """As it was when the excursion began."""
@@ -108,7 +159,7 @@ class Executor:
         trace.start = self._verifier.accept()
         for step in steps:
             self._updates.watch()
-            attempt = self._run(step, rewind=step is steps[0], update=not step.skipped)
+            attempt = self._run(step, rewind=step is steps[0], update=step.is_left_to_scaler or not step.skipped)
             _refuse_void(attempt.stats)
             if step.skipped:
                 self.discard(step)
@@ -117,20 +168,32 @@ class Executor:
             trace.updates.append(self._updates.finish(trace.results[-1][1]))
             self._sink.count("rerun_steps")
             trace.damaged = attempt.changed
-            was_finite = step.stats and step.stats.is_finite
-            trace.turned_non_finite = self._loop.collectives.any(was_finite and not attempt.stats.is_finite)
+            was_finite, is_finite = (one and one.is_finite and not one.hidden for one in (step.stats, attempt.stats))
+            trace.turned_non_finite = self._loop.collectives.any(was_finite and not is_finite)
             if (trace.damaged or trace.turned_non_finite) and not to_the_end:
                 break
         return trace
 
-    def window(self, *, rewind: bool) -> Attempt:
-        """Runs the open window up to, but without, its update. ``rewind`` unless past steps led up to it."""
-        assert self._log.current is not None
+    def window(self, *, rewind: bool, update: bool = False) -> Attempt:
+        """Runs the open window. ``rewind`` unless past steps led up to it."""
+        step = self._log.current
+        assert step is not None
         self._sink.count("replays")
-        return self._run(self._log.current, rewind=rewind, update=False)
+        try:
+            return self._run(step, rewind=rewind, update=update)
+        except Trouble as trouble:
+            if update or step.has_edits_within:  # only a snapshot can take those back
+                raise
+            self.excuse(trouble)
+        assert step.own_values is not None
+        step.own_values.put_back()
+        return self._run(step, rewind=True, update=False)
 
-    def unverified_window(self, borrowed: list[Borrowed] | None = None) -> StepStats:
-        """Runs the open window, or another rank's batches in its place. Checksums and the log stay as they are."""
+    def unverified_window(self, borrowed: list[Borrowed] | None = None, within: Any = None) -> StepStats:
+        """Runs the open window, or another rank's batches in its place. Checksums and the log stay as they are.
+
+        The passes run ``within`` a context manager if one is given, and are then not measured.
+        """
         step, probes = self._log.current, self._probes
         assert step is not None and step.own_values is not None
 
@@ -146,25 +209,56 @@ class Executor:
             batch, generators = borrowed[number] if borrowed else (own.batch, [])
             self._python_state.set_generators(generators)
             device = self._loop.collectives.device if borrowed else None
-            self._pass(batch.fresh_copy(device), own.context, after_backward)
+            copy = batch.fresh_copy(device)
+            if within is None:
+                self._pass(copy, own.context, after_backward)
+            else:
+                with within, tripwires(self._iterators):
+                    self._loop.run(copy, own.context, lambda *_: False)
         self._loop.state.index()
         _refuse_void(stats := probes.read(self._loop.loss_scale()))
         return stats
 
-    def _pass(self, batch: Any, context: Any, after_backward: AfterBackward) -> None:
+    def _pass(self, batch: Any, context: Any, after_backward: AfterBackward, drop: LossFilter | None = None) -> None:
         self._probes.attach()
         try:
-            self._loop.run(batch, context, after_backward)
+            with tripwires(self._iterators):
+                self._loop.run(batch, context, after_backward, drop)
         finally:
             self._probes.detach()
+
+    def _recorded_pass(self, micro_batch: MicroBatch, after_backward: AfterBackward) -> None:
+        def drop(loss: Tensor) -> Tensor | None:
+            if micro_batch.dropped == "none":
+                self._has_dropped = True
+                return None
+            if not _CLEARLY_NOT_ZERO < abs(float(loss.detach().sum())) < torch.inf:
+                return loss
+            self._has_dropped = True
+            return loss * 0 if micro_batch.dropped == "zero" else torch.zeros_like(loss, requires_grad=True)
+
+        self.has_raised_again = self._has_dropped = False
+        try:
+            batch = micro_batch.batch.fresh_copy()
+            self._pass(batch, micro_batch.context, after_backward, drop if micro_batch.dropped else None)
+        except (LLMFTError, CheckpointError):
+            raise
+        except Exception as error:
+            if micro_batch.error is None or is_out_of_memory(error) or is_lost(self._loop.collectives.device):
+                raise Trouble(error) from error
+            self.has_raised_again = True
 
     def _run(self, step: Step, *, rewind: bool, update: bool) -> Attempt:
         probes, verifier = self._probes, self._verifier
         attempts: list[Attempt] = []
         changed_before_edits: list[str] = []
+        losses: list[bool] = []
 
         def after_backward(loss: Tensor | None, completes_window: bool) -> bool:
             probes.note_loss(loss)
+            losses.append(loss is not None)
+            if self._has_dropped and step.after_drop and len(losses) == len(step.micro_batches):
+                self._python_state.restore(step.after_drop)  # the first pass ended elsewhere
             if completes_window:
                 probes.detach()
                 attempts.append(self._monitor.observe())
@@ -174,26 +268,34 @@ class Executor:
         self._loop.parallelism.drop_unreduced()
         step.own_values = TensorCopies(self._loop.state, verifier.self_updating, on_host=False)
         for index, micro_batch in enumerate(step.micro_batches):
-            self._python_state.restore(
-                micro_batch.python_state, None if rewind and index == 0 else micro_batch.set_between
-            )
+            in_full = (rewind and index == 0) or self._has_dropped
+            self._python_state.restore(micro_batch.python_state, None if in_full else micro_batch.set_between)
             micro_batch.python_state = self._python_state.capture()
             if micro_batch.edits:
                 changed_before_edits += verifier.start_check().result()
                 for edit in micro_batch.edits:
                     edit.put_back()
                 verifier.accept()
-            self._pass(micro_batch.batch.fresh_copy(), micro_batch.context, after_backward)
+            self._recorded_pass(micro_batch, after_backward)
         attempt = attempts[0] if attempts else self._monitor.observe()
+        for micro_batch, has_loss in zip(step.micro_batches, losses, strict=False):
+            if not (has_loss or micro_batch.dropped):
+                self._doubt_new_drop(step, micro_batch, attempt.stats)
         if self._log.current is not step:
             probes.clear()
         return Attempt(attempt.stats, self._attribution.share_damage(changed_before_edits + attempt.changed))
+
+    def _doubt_new_drop(self, step: Step, micro_batch: MicroBatch, stats: StepStats) -> None:
+        """The recipe may have caught a lack of memory that the first pass did not meet."""
+        may_try_again = self._loop.collectives.is_alone and not (self._has_excused or step.has_edits_within)
+        if may_try_again and not (stats.hidden or micro_batch.error):
+            raise Trouble(RuntimeError(f"the recipe dropped {micro_batch.label}"))
 
     def discard(self, step: Step) -> None:
         """Leaves no trace of a non-finite step: running statistics would keep its NaN for ever."""
         if step.own_values:
             step.own_values.put_back()
-        for weight in self._loop.state.trained().values():
+        for weight in () if step.is_left_to_scaler else self._loop.state.trained().values():
             weight.grad = None
 
 

@@ -23,6 +23,7 @@ class Incidents:
     def __post_init__(self) -> None:
         self._places = self._collectives.places()
         self._started = time.perf_counter()
+        self.count = 0
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()
@@ -74,6 +75,7 @@ class Incidents:
         fields = {"rank": ranks[0] if ranks else None, "message": message, "seconds": seconds, **place}
         fields |= {"verdict": verdict, "action": action, "evidence": grade(evidence).value}
         incident = collectives.broadcast(Incident(step=step, **fields))
+        self.count += 1
         self._strikes.add(incident, dict(zip(ranks, places, strict=True)))
         return incident
 

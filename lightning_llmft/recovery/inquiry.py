@@ -57,6 +57,8 @@ class StepInquiry(StateRepair):
         self._incidents.start_clock()
         self.snapshots.finish_copies()
         self._attributes.learn()
+        if 0.0 in attempt.stats.losses:
+            self._log.note_zero_losses(attempt.stats)
         if self._sampling.is_checked and not self._sampling.replays:
             checks = self._probes.operators
             self._sampling.replays = self._collectives.any(checks.unseen or not checks.is_possible)
@@ -72,8 +74,11 @@ class StepInquiry(StateRepair):
         self._edits_recur = not self._collectives.is_alone and self._consensus.editing_ranks > 0
         step.stats, step.skipped = replace(inquiry.attempt.stats, job=findings.stats.job), action is Action.SKIP
         if step.skipped:
+            # It skips the update in a bare run too, and lowers its scale.
+            has_scaler = step.stats.loss_scale is not None
+            step.is_left_to_scaler = has_scaler and self._collectives.all(step.stats.applied.non_finite())
             self._executor.discard(step)
-            return None
+            return step.stats if step.is_left_to_scaler else None
         self._monitor.accept(inquiry.step, findings.features, step.stats)
         if not inquiry.found_fault:
             self._monitor.calibrate(inquiry.step, findings.features, step.stats, findings.alarm)
@@ -147,6 +152,10 @@ class StepInquiry(StateRepair):
         elif alarm and (ranks := self._ranks_with_struck_output(suspect, inquiry.attempt.stats)):
             is_faulty = True
             self._attribution.note_ranks(ranks if len(ranks) == 1 else [])
+            assert self._log.current is not None
+            if self._collectives.any(self._log.current.forget_drops()):  # it is what the recipe dropped the batch for
+                with self._executor.excursion():
+                    inquiry.attempt = self._replay.run_again()
             self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True))
         else:
             return False
@@ -179,7 +188,10 @@ class StepInquiry(StateRepair):
             if (outcome := self._examine(alarm)) and outcome.attempt:
                 inquiry.attempt = outcome.attempt
                 return None
-        if alarm.kind == "non_finite":
+        assert inquiry.findings.stats is not None
+        if alarm.kind == "non_finite" and inquiry.findings.stats.is_finite:  # the recipe has dealt with it
+            self._stop_if_idle(alarm)
+        elif alarm.kind == "non_finite":
             self._skip(alarm, inquiry.attempt.stats)
             return Action.SKIP
         return Action.CONTINUE
@@ -210,6 +222,11 @@ class StepInquiry(StateRepair):
         """An attribute that changed unnoticed is known only at the snapshot. Running from there recovers it."""
         if self._collectives.any(self._attributes.learn_late()):
             self._examine_from(None, self._loop.step, "earlier steps were run again for a replay")
+
+    def _stop_if_idle(self, alarm: Alarm) -> None:
+        if (steps := self._monitor.idle_in_a_row) > self._options.max_skips:
+            reason = f"{alarm.reason}, after {steps} steps without a gradient, more than `max_skips`"
+            self._conclude(alarm.step, reason, Evidence(step_is_finite=False, skips_left=False))
 
     def _skip(self, alarm: Alarm, stats: StepStats) -> None:
         assert self._log.current is not None

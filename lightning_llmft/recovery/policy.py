@@ -6,13 +6,18 @@ from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.events import SelfTest
 from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import UnsupportedSetup
-from lightning_llmft.recovery.inquiry import StepInquiry
+from lightning_llmft.recovery.python_state.optimizers import OtherOptimizers
 from lightning_llmft.recovery.replay import self_test_failure
+from lightning_llmft.recovery.retries import Retries
 from lightning_llmft.text import listed
 
 
-class RecoveryPolicy(StepInquiry):
+class RecoveryPolicy(Retries):
     recovers = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._other_optimizers = OtherOptimizers(self._executor.loop, self._sink, self._log, self._python_state)
 
     @property
     def is_cautious(self) -> bool:
@@ -30,6 +35,7 @@ class RecoveryPolicy(StepInquiry):
 
     def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
         self.snapshots.finish_copies()
+        repeatable &= not self._other_optimizers.take_unrepeated()
         self._log.end_micro_batch(ends_step)
         if ends_step:
             self._schedule.end_step()
@@ -37,6 +43,9 @@ class RecoveryPolicy(StepInquiry):
             self._rollback.end_step()
             if self._attributes.closely and self._tolerance.is_measured and repeatable:
                 self._test_update()
+
+    def note_dropped(self) -> None:
+        self._log.note_dropped()
 
     def before_user_code(self, *, thorough: bool) -> None:
         self._log.before_user_code(thorough=thorough)
@@ -89,6 +98,7 @@ class RecoveryPolicy(StepInquiry):
         self._probes.operators.repairs, self._sampling.probation_until = False, 0
         self._sampling.near_misses_left = 0
         self._recomputed.close()
+        self._other_optimizers.close()
         self._log.close()
         self.snapshots.close()
 

@@ -10,6 +10,7 @@ from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.operator_checks import OperatorChecks
+from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.recovery.executor import Executor
 from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.snapshots import Snapshots
@@ -79,6 +80,8 @@ class Replay:
                 break
         last, odd = fingerprints[-1], [number for number, agrees in enumerate(agree) if not agrees]
         if any(agree):
+            # A recipe may drop a batch for reasons of its own.
+            odd = [one for one in odd if not self._differ_in_drops(attempt.stats, attempts[one].stats)]
             beyond = [number for number in odd if not tolerance.is_round_off(last, fingerprints[number])]
             if not (blamed := [number for number in beyond if not tolerance.may_be_echo([last, fingerprints[number]])]):
                 if odd:
@@ -88,6 +91,9 @@ class Replay:
         differ = not last.agrees(fingerprints[odd[0]], tolerance.value)
         self._attribution.compare(attempt.stats, attempts[odd[0]].stats, tolerance.value, gradients_differ=differ)
         return Vote(attempt, Evidence(one_differs=any(agree), no_two_agree=not any(agree)))
+
+    def _differ_in_drops(self, one: StepStats, other: StepStats) -> bool:
+        return self._collectives.any(len(one.losses) != len(other.losses) and not (one.hidden or other.hidden))
 
     def _tell_outvoted(self, *, is_round_off: bool) -> None:
         how = "by no more than round-off" if is_round_off else "as if round-off had sent a token to another expert"

@@ -11,6 +11,7 @@ from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.events import CheckpointWrong, SnapshotDamaged
 from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
+from lightning_llmft.engine.policy import Trouble
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateVerifier, differing
 from lightning_llmft.measure.copies import TensorCopies
@@ -152,7 +153,7 @@ class Rollback:
             outcome.steps = len(steps)
             if damaged or others or outcome.is_look_back:  # a device that has erred may do so again meanwhile
                 self._executor.check_operators()
-            trace = self._executor.past(steps)
+            trace = self._run_past(start, steps)
             if trace.damaged:
                 damaged = trace.damaged
                 _note(outcome, state_is_wrong=True)
@@ -183,6 +184,15 @@ class Rollback:
                 self._health.arrive()
                 return None
             _note(outcome, state_is_wrong=True)
+
+    def _run_past(self, start: Snapshot, steps: list[Step]) -> Trace:
+        try:
+            return self._executor.past(steps)
+        except Trouble as trouble:
+            self._executor.excuse(trouble)
+            if self._snapshots.restore(start):
+                raise
+        return self._executor.past(steps)
 
     def _starts_otherwise(self, steps: list[Step], trace: Trace) -> bool:
         """Noise has had no step to compound in when the first loss is computed."""
@@ -316,6 +326,8 @@ class Rollback:
         """Returns what is damaged again. A change that repeats and looks like arithmetic is the recipe's own."""
         if self._log.current is None:
             return []
+        if outcome.evidence.state_is_wrong:
+            self._log.current.forget_drops()
         state = self._loop.state
         before = TensorCopies(state, suspects, on_host=True).copies
         marks = {name: (slot.tensor, version_of(slot.tensor)) for name, slot in state.slots().items()}
@@ -338,7 +350,7 @@ class Rollback:
             )
         )
         if own:
-            self._verifier.self_updating.update(own)
+            self._verifier.adopt(own)
             self._log.current.own_values = start_values
             self._struck_in_step.difference_update(own)
             outcome.own += own

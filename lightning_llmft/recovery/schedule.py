@@ -46,7 +46,10 @@ class SnapshotSchedule:
     def is_due(self) -> bool:
         if self._log.current is not None:
             return False
-        if self.cut_off or self._is_asked_for or not self._snapshots.kept:
+        # Earlier steps would run with modules and parameter groups that are not theirs, or make those anew.
+        kept = self._snapshots.kept
+        self.cut_off |= bool(kept) and not kept[-1].layout.is_like(self._loop.state.latest_index.layout)
+        if self.cut_off or self._is_asked_for or not kept:
             return True
         newest = self._snapshots.kept[-1].step
         too_much = self._retained > self._most_retained

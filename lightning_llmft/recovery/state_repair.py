@@ -66,12 +66,21 @@ class StateRepair(Conclusions):
 
     def _repair(self, names: list[str]) -> Attempt | None:
         step = self._loop.step
+        # Logged first, in case the repair fails. What the first step changes is nearly always the recipe's doing.
+        early = self._located(checksum_alarm(step, names)) if self._log.past else None
+        if early:
+            self._sink.alarm(early, show=False)
+        self._repairing = checksum_alarm(step, names).reason
         outcome = self._rollback.run(None, names)
-        self._adopt(outcome.own)
+        self._repairing = ""
+        if early and outcome.own:
+            self._sink.withdraw(early)
+        self._tell_adopted(outcome.own)
         faults = [name for name in names if name not in outcome.own]
         if faults or not self._health.is_good or outcome.wrong_since is not None:
             alarm = self._located(checksum_alarm(step, faults or names))
-            self._sink.alarm(alarm, show=False)
+            if outcome.own or not early:
+                self._sink.alarm(alarm, show=False)
             self._conclude(step, alarm.reason, replace(outcome.evidence, is_proof=bool(faults)), outcome)
         return outcome.attempt
 

@@ -1,7 +1,7 @@
 """Everything needed to run the steps since the oldest snapshot again, recorded as the run goes forward."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -14,7 +14,8 @@ from lightning_llmft.measure.gradients import GradientWatch
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
-from lightning_llmft.recovery.python_state.state import NOTHING, Captured, Cell, Cells, PythonState
+from lightning_llmft.recovery.python_state.cells import NOTHING, Cell, Cells
+from lightning_llmft.recovery.python_state.state import Captured, PythonState
 from lightning_llmft.text import listed
 
 
@@ -26,6 +27,8 @@ class MicroBatch:
     set_between: The cells that changed between the previous micro-batch and this one. Only these are taken from
         ``python_state`` when both run again; the rest follow from the re-execution, and so are healed by it.
     edits: Tensors that user code changed just before it, which no snapshot holds.
+    dropped: What the recipe gave in place of a loss, perhaps for want of memory that a later pass has.
+    error: What it has raised, while it is being tried again.
     """
 
     batch: RetainedBatch
@@ -34,6 +37,8 @@ class MicroBatch:
     python_state: Captured
     set_between: list[Cell]
     edits: list[TensorCopies]
+    dropped: Literal["none", "constant", "zero"] | None = None
+    error: Exception | None = None
 
 
 @dataclass
@@ -42,6 +47,8 @@ class Step:
     own_values: The self-updating tensors at the start of the window; dropped once the step is over.
     stats: Of the gradients that were accepted.
     checksums: Of the state after the update.
+    after_drop: The Python state after the last pass, if that was dropped.
+    is_left_to_scaler: Whether it is skipped by the loss scaler, within the update.
     """
 
     number: int
@@ -50,6 +57,15 @@ class Step:
     stats: StepStats | None = None
     checksums: StateChecksums | None = None
     skipped: bool = False
+    after_drop: Captured | None = None
+    is_left_to_scaler: bool = False
+
+    def forget_drops(self) -> bool:
+        """A fault may have caused them. Returns whether there were any."""
+        had_any = any(micro_batch.dropped for micro_batch in self.micro_batches)
+        for micro_batch in self.micro_batches:
+            micro_batch.dropped = None
+        return had_any
 
     @property
     def has_edits(self) -> bool:
@@ -108,6 +124,19 @@ class StepLog:
         )
         self.edits, self.running = [], True
         self._attributes.begin_micro_batch()
+
+    def note_dropped(self) -> None:
+        assert self.current is not None
+        self.current.micro_batches[-1].dropped, self.current.after_drop = "none", self._python_state.capture()
+
+    def note_zero_losses(self, stats: StepStats) -> None:
+        """A loop that must have a loss drops a batch with a zero."""
+        assert self.current is not None
+        kept = [one for one in self.current.micro_batches if one.dropped != "none"]
+        for micro_batch, loss in zip(kept, stats.losses, strict=False):
+            micro_batch.dropped = None if loss else "zero" if stats.applied.names else "constant"
+        if self.current.micro_batches[-1].dropped:
+            self.current.after_drop = self._python_state.capture()
 
     def end_micro_batch(self, ends_step: bool) -> None:
         self._attributes.end_micro_batch()

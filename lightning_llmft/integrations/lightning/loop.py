@@ -5,8 +5,10 @@ did. The verdict is reached at the end of Lightning's closure: the gradients are
 unscaled, clipped or applied yet, and hooks keep the order that they have in a bare run.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ from lightning_llmft.integrations.session import Session
 from lightning_llmft.integrations.support import common_problems, refusal, several_passes
 from lightning_llmft.io.phases import phase
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints, seal_checkpoint
-from lightning_llmft.recovery.ports import AfterBackward
+from lightning_llmft.recovery.ports import AfterBackward, LossFilter
 from lightning_llmft.recovery.python_state.state import Sources
 from lightning_llmft.recovery.snapshots import KEPT
 
@@ -40,6 +42,11 @@ class _NoUpdate(BaseException):
 
 def _do_nothing(*_: Any, **__: Any) -> None:
     pass
+
+
+def _filtered(step: Callable[[], Any], drop: LossFilter) -> Any:
+    result = step()
+    return result if result.closure_loss is None else replace(result, closure_loss=drop(result.closure_loss))
 
 
 def protect_fit(trainer: Trainer, make_policy: Callable[[Session], AlarmPolicy] | None = None) -> None:
@@ -55,6 +62,8 @@ def protect_fit(trainer: Trainer, make_policy: Callable[[Session], AlarmPolicy] 
 
 class LightningLoop(LightningHost):
     """``stop_depth`` is how many steps a stop may go back."""
+
+    is_in_repeatable_code = True
 
     def __init__(self, trainer: Trainer, observers: Sequence[object], stop_depth: int) -> None:
         super().__init__(trainer)
@@ -72,7 +81,8 @@ class LightningLoop(LightningHost):
             type(part).__module__.startswith(("lightning.", "pytorch_lightning."))
             for part in (trainer.strategy, trainer.precision_plugin)
         )
-        self.is_reexecuting = False
+        self.is_reexecuting = self._is_observing = False
+        self._drop: LossFilter | None = None
         self._between_steps = True
         self._after_backward: AfterBackward
         self._engine: Engine
@@ -112,6 +122,17 @@ class LightningLoop(LightningHost):
             self._positions.note()
             original(*args)
 
+        def abort_on_error(original: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return original(*args)
+            except BaseException as error:
+                engine.abort(error)
+                raise
+
+        def scan_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            engine.before_gradient_hooks()
+            return original(*args, **kwargs)
+
         def validate(original: Callable[[], Any]) -> Any:
             engine.verify(user_code_follows=True)
             return original()
@@ -140,14 +161,18 @@ class LightningLoop(LightningHost):
 
         def observe(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             known = set(epoch_loop._results)
+            self._is_observing = True
             original(*args, **kwargs)
+            self._is_observing = False
             self._sources.logged_by_observers.update(epoch_loop._results.keys() - known)
 
         wrappers: list[tuple[object, str, Callable[..., Any]]] = [
             *((observer, hook, observe) for observer, hook in user_code.observing_hooks()),
             (epoch_loop, "advance", advance),
+            (trainer.fit_loop, "advance", abort_on_error),
             (epoch_loop.val_loop, "run", validate),
             (trainer.fit_loop, "on_advance_end", end_epoch),
+            (trainer.fit_loop, "on_advance_end", abort_on_error),
             (trainer, "save_checkpoint", save_checkpoint),
         ]
         if trainer.lightning_module.automatic_optimization:
@@ -155,6 +180,8 @@ class LightningLoop(LightningHost):
                 (self._optimization, "run", self._run_live),
                 (self._optimization, "_make_closure", self._closure),
             ]
+            if user_code.runs_in(("on_after_backward",)):
+                wrappers.append((trainer.precision_plugin, "post_backward", scan_first))
         else:
             wrappers += [
                 (epoch_loop.manual_optimization, "run", self._run_manual),
@@ -172,16 +199,25 @@ class LightningLoop(LightningHost):
             f"batch {batch_idx} of epoch {trainer.current_epoch}",
             adds_to_gradients=batch_idx % trainer.accumulate_grad_batches != 0,
         )
-        if not self._run(optimizer, batch_idx, kwargs, engine.after_backward):
+        self._is_observing = False
+        try:
+            is_updated = self._run(optimizer, batch_idx, kwargs, engine.after_backward)
+        except Exception as error:
+            if self._is_observing or not engine.retry_update(error):
+                raise
+            is_updated = True
+        if not is_updated:
             # A skipped step still counts, as one that a loss scaler skips does.
             self._optimization.optim_progress.optimizer.step.increment_completed()
         engine.end_micro_batch(ends_step=ends_step, user_code_follows=self._user_code.runs_between_batches())
         result, self._result = self._result, None
         return {} if result.loss is None else result.asdict()
 
-    def _run(self, optimizer: Any, batch_idx: int, kwargs: Any, after_backward: AfterBackward) -> bool:
+    def _run(
+        self, optimizer: Any, batch_idx: int, kwargs: Any, after_backward: AfterBackward, drop: LossFilter | None = None
+    ) -> bool:
         module = self._trainer.lightning_module
-        hook_name, self._after_backward = module._current_fx_name, after_backward
+        hook_name, self._after_backward, self._drop = module._current_fx_name, after_backward, drop
         try:
             self._run_batch(optimizer, batch_idx, kwargs)
         except _NoUpdate:
@@ -192,13 +228,26 @@ class LightningLoop(LightningHost):
     def _closure(self, make_closure: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
         closure, after_backward = make_closure(kwargs, optimizer, batch_idx), self._after_backward
         compute, calls = closure.closure, 0
+        if self._drop:
+            closure._step_fn = functools.partial(_filtered, closure._step_fn, self._drop)
 
         def compute_and_judge(*args: Any, **options: Any) -> Any:
             nonlocal calls
             calls += 1
             if calls > 1 and self._engine.policy.recovers:
                 raise refusal([several_passes(optimizer)])
-            self._result = compute(*args, **options)
+            try:
+                self._result = compute(*args, **options)
+            except Exception as error:
+                # An observer does not run again, so its error would merely be lost.
+                if calls > 1 or self.is_reexecuting or self._is_observing:
+                    raise
+                completes_window = not self._trainer.fit_loop._should_accumulate()
+                if (goes_ahead := self._engine.after_error(error, completes_window)) is None:
+                    raise
+                if not goes_ahead:
+                    raise _NoUpdate from None
+                return self._result
             if calls == 1:
                 loss, trainer = self._result.loss, self._trainer
                 # Lightning has divided the loss by the length of the window.
@@ -212,11 +261,11 @@ class LightningLoop(LightningHost):
         closure.closure = compute_and_judge
         return closure
 
-    def run(self, batch: Any, context: None, after_backward: AfterBackward) -> None:
+    def run(self, batch: Any, context: None, after_backward: AfterBackward, drop: LossFilter | None = None) -> None:
         batch_idx, kwargs = batch
         results = self._trainer.fit_loop.epoch_loop._results
         results.batch, results.batch_size, results.dataloader_idx = kwargs["batch"], None, None
-        self._run(self._trainer.optimizers[0], batch_idx, kwargs, after_backward)
+        self._run(self._trainer.optimizers[0], batch_idx, kwargs, after_backward, drop)
 
     def variables(self, context: None) -> list[Any]:
         return []

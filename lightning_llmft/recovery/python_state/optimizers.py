@@ -1,7 +1,6 @@
 """Optimizers that the framework does not know of, and that step within a protected step."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,19 +17,19 @@ from lightning_llmft.recovery.step_log import StepLog
 
 
 class OtherOptimizers:
-    """Each is met just before its first step, and from then on rewound like an attribute.
+    """Each is met just before its first step, and from then on rewound like an attribute."""
 
-    ``on_unrepeated`` is called where one changes the model at a point of the step that does not run again.
-    """
-
-    def __init__(
-        self, loop: RepeatableLoop, sink: Sink, log: StepLog, state: PythonState, on_unrepeated: Callable[[], None]
-    ) -> None:
+    def __init__(self, loop: RepeatableLoop, sink: Sink, log: StepLog, state: PythonState) -> None:
         self._loop, self._sink, self._log, self._python_state = loop, sink, log, state
-        self._on_unrepeated = on_unrepeated
+        self._is_unrepeated = False
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._told: set[str] = set()
         self.close = register_optimizer_step_pre_hook(self._before_step).remove
+
+    def take_unrepeated(self) -> bool:
+        """Whether one has changed the model at a point of the step that does not run again."""
+        found, self._is_unrepeated = self._is_unrepeated, False
+        return found
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or not self._log.running or optimizer in self._loop.state.all_optimizers:
@@ -44,7 +43,7 @@ class OtherOptimizers:
         if not self._loop.is_in_repeatable_code:
             weights = (id(weight) for group in optimizer.param_groups for weight in group["params"])
             if not set(map(id, index.tensors)).isdisjoint(weights):
-                self._on_unrepeated()
+                self._is_unrepeated = True
         elif optimizer not in self._known:
             self._known.add(optimizer)
             self._follow(optimizer, set(map(id, index.trained.values())))
