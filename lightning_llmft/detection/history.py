@@ -65,7 +65,7 @@ class Window:
     def __init__(self, length: int, statistics: Iterable[str]) -> None:
         self._rows: dict[str, dict[str, int]] = {statistic: {} for statistic in statistics}
         self._steps = np.full(length, -1)
-        self._table = np.full((0, length), np.nan, self._dtype)
+        self._table: np.ndarray = np.full((0, length), np.nan, self._dtype)
         self._latest: dict[str, tuple[tuple[str, ...], np.ndarray]] = {}
         self._fit: np.ndarray | None = None
         # A subclass's latest input and what it made of that, since the step compared last is the one added next.
