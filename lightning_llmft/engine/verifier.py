@@ -101,7 +101,6 @@ class StateVerifier:
         if complete and rotation.resting:
             self._expected = self._expected.then(wake_changed)
         self.accepted = StateChecksums(self._expected, rows.then(sizes))
-        self._writes.groups = self._index.group_layout
         return self.accepted
 
     def accept_as_checked(self) -> None:

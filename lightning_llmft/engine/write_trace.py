@@ -18,13 +18,11 @@ class WriteTrace:
 
     Attributes:
         index: The one that the versions belong to.
-        groups: The layout of the parameter groups that counts as unchanged.
     """
 
     def __init__(self, state: TrainingState, before_access: Callable[[int], None]) -> None:
         self._state, self._before_access = state, before_access
         self.note_versions(state.index())
-        self.groups = self.index.group_layout
         self._reached: set[int] | None = None
         self._listening: ExitStack | None = None
         self._listening_between_steps = ExitStack()
@@ -78,7 +76,7 @@ class WriteTrace:
         if new is not old:
             was, now = ({name: id(slot.tensor) for name, slot in one.slots.items()} for one in (old, new))
             names += [name for name in was | now if was.get(name) != now.get(name)]
-        return names + [PARAMETER_GROUPS] * (new.group_layout is not self.groups and new.group_layout != self.groups)
+        return names + [PARAMETER_GROUPS] * (new is not old and new.group_layout != old.group_layout)
 
     def close(self) -> None:
         self._listening_between_steps.close()

@@ -84,7 +84,7 @@ class Conclusions(AlarmPolicy):
         """Attempts that all differ blame a device only if the recipe asked the same of it each time."""
         if moved := self._executor.moved_generators:
             cause = f"it draws from a private generator, {listed(moved)}"
-        elif not (self._health.is_good and (cause := self._trace_difference())):
+        elif not (cause := self._trace_difference(outcome)):
             return
         refusal = Unrepeatable(f"{cause}. Register what it reads there with DualRecovery(track=[...])")
         message = unrepeatable(self._loop.step, refusal)
@@ -93,14 +93,14 @@ class Conclusions(AlarmPolicy):
         self._return_to_good_state(outcome)
         raise UnrepeatableStep(*self._save_last_good(message))
 
-    def _trace_difference(self) -> str:
-        step = self._log.current
+    def _trace_difference(self, outcome: Outcome | None) -> str:
+        step = self._log.current if self._health.is_good else outcome and outcome.varied
         if step is None or self._collectives.any(step.has_edits_within):
             return ""
         traces = [Requests(self._loop.state.index().storages) for _ in range(2)]
         with self._executor.excursion():
             for trace in traces:
-                self._executor.unverified_window(within=trace)
+                self._executor.run_within(trace, step)
         found = self._collectives.gather(recipes_difference(*traces))
         return "" if None in found else next(filter(None, found), "")
 

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -189,11 +189,8 @@ class Executor:
         step.own_values.put_back()
         return self._run(step, rewind=True, update=False)
 
-    def unverified_window(self, borrowed: list[Borrowed] | None = None, within: Any = None) -> StepStats:
-        """Runs the open window, or another rank's batches in its place. Checksums and the log stay as they are.
-
-        The passes run ``within`` a context manager if one is given, and are then not measured.
-        """
+    def unverified_window(self, borrowed: list[Borrowed] | None = None) -> StepStats:
+        """Runs the open window, or another rank's batches in its place. Checksums and the log stay as they are."""
         step, probes = self._log.current, self._probes
         assert step is not None and step.own_values is not None
 
@@ -209,15 +206,21 @@ class Executor:
             batch, generators = borrowed[number] if borrowed else (own.batch, [])
             self._python_state.set_generators(generators)
             device = self._loop.collectives.device if borrowed else None
-            copy = batch.fresh_copy(device)
-            if within is None:
-                self._pass(copy, own.context, after_backward)
-            else:
-                with within, tripwires(self._iterators):
-                    self._loop.run(copy, own.context, lambda *_: False)
+            self._pass(batch.fresh_copy(device), own.context, after_backward)
         self._loop.state.index()
         _refuse_void(stats := probes.read(self._loop.loss_scale()))
         return stats
+
+    def run_within(self, tracer: AbstractContextManager[Any], step: Step) -> None:
+        """Runs a step's passes on whatever the state is now. Nothing is measured or updated."""
+        own_values = step.own_values or TensorCopies(self._loop.state, self._verifier.self_updating, on_host=False)
+        own_values.put_back()
+        for micro_batch in step.micro_batches:
+            self._python_state.restore(micro_batch.python_state)
+            batch = micro_batch.batch.fresh_copy()
+            with tracer, tripwires(self._iterators):
+                self._loop.run(batch, micro_batch.context, lambda *_: False)
+        own_values.put_back()
 
     def _pass(self, batch: Any, context: Any, after_backward: AfterBackward, drop: LossFilter | None = None) -> None:
         self._probes.attach()

@@ -21,7 +21,7 @@ from lightning_llmft.pytorch.registers import generator_state, global_generators
 from lightning_llmft.pytorch.user_code import users_line
 
 # They compute nothing, and return garbage or their input.
-_IDLE = re.compile(r"(new_)?empty.*|resize.*|clone|set_|record_stream|_unsafe_view")
+_IDLE = re.compile(r"(new_)?empty.*|resize.*|set_|record_stream|_unsafe_view")
 _OVERWRITES = re.compile(r"(_foreach_)?(copy|zero|fill|normal|uniform|bernoulli|random)_")
 _PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 
@@ -58,7 +58,7 @@ class Requests(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # it comes by again as its parts
-        name = func._schema.name.partition("::")[2] if isinstance(func, OpOverload) else "clone"
+        name = func._schema.name.partition("::")[2] if isinstance(func, OpOverload) else "empty"
         is_literal = name.startswith("lift_fresh")
         if _IDLE.fullmatch(name) or (func.is_view and not is_literal):
             return func(*args, **kwargs)
@@ -70,7 +70,9 @@ class Requests(TorchDispatchMode):
             arguments += [one.read().numpy().tobytes() for one in generators]
         if is_literal:
             arguments += _sums(dict(enumerate(tensors))).result().values()
-        is_reading = not (is_collective or _OVERWRITES.fullmatch(name) or "out" in kwargs)
+        # What is cloned may be garbage too.
+        is_opaque = is_collective or name == "clone"
+        is_reading = not (is_opaque or _OVERWRITES.fullmatch(name) or "out" in kwargs)
         is_forward = torch._C._current_graph_task_id() == -1
         keys = {one.untyped_storage()._cdata: one for one in tensors if is_reading and is_forward}
         given = _sums({key: one for key, one in keys.items() if key not in self._storages and key not in self._state})
@@ -78,7 +80,7 @@ class Requests(TorchDispatchMode):
         output = func(*args, **kwargs)
         made = _dense(tree_leaves(output)) or (tensors if func._schema.is_mutable or is_collective else [])
         # A collective is still under way, and brings what other ranks have computed.
-        results = None if is_collective else _sums(dict(enumerate(made)))
+        results = None if is_opaque else _sums(dict(enumerate(made)))
         self.calls.append(_Call(name, users_line(), arguments, inputs, list(map(self._key, made)), given, results))
         return output
 

@@ -45,6 +45,7 @@ class Outcome:
     wrong_since: The first step whose recorded result turned out to be wrong.
     attempt: The new pass over the open window.
     unexplained: The first step that came out differently, where its recorded result shows no damage.
+    varied: The first step that differed from its record in the last run.
     own: Tensors that proved to be changed by the recipe itself.
     spoilt_edits: Tensors that user code edited after they went wrong.
     was_found_late: Whether steps ran on the damage, which explains why they come out differently.
@@ -57,6 +58,7 @@ class Outcome:
     wrong_since: int | None = None
     unexplained: int | None = None
     attempt: Attempt | None = None
+    varied: Step | None = None
     own: list[str] = field(default_factory=list)
     spoilt_edits: list[str] = field(default_factory=list)
     replicas_disagreed: bool = False
@@ -274,6 +276,7 @@ class Rollback:
             return True
         if (index := trace.first_difference(record)) is None:
             return True
+        outcome.varied = steps[index]
         now, then = trace.excess_over(record, index), record.excess_over(trace, index)
         from_the_start = index == 0 and not outcome.was_found_late and not (proof and proof.at == 0)
         if now > max(then, _INFLATED) and from_the_start:
