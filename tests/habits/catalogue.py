@@ -164,7 +164,12 @@ class UpdatesInBackward(Recipe):
 
     def make_optimizer(self):
         own = torch.optim.SGD([self.head.bias], 0.1)
-        self.head.bias.register_post_accumulate_grad_hook(lambda _: (own.step(), own.zero_grad()) and None)
+
+        def update(_):
+            own.step()
+            own.zero_grad()
+
+        self.head.bias.register_post_accumulate_grad_hook(update)
         return super().make_optimizer()
 
 

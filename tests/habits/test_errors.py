@@ -72,7 +72,7 @@ def named(name):
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize(
     ("fault", "verdict"),
-    [(nan("activation"), "transient"), (nan("weight", elements=500), "corrupt_state")],
+    [(nan("activation"), "transient"), (nan("weight", count=500), "corrupt_state")],
     ids=["activation", "weight"],
 )
 def test_a_fault_that_fails_the_recipes_check_is_repaired(loop, accumulation, fault, verdict):

@@ -60,7 +60,7 @@ def test_a_nan_that_the_recipe_hides_is_repaired(loop, kind, site, accumulation)
 
 @pytest.mark.parametrize(("loop", "kind", "site"), HIDDEN)
 def test_a_dead_device_does_not_finish_the_run(loop, kind, site):
-    with pytest.raises(UnrecoverableFault, match="dropped or replaced.*persistent"):
+    with pytest.raises(UnrecoverableFault, match=r"dropped or replaced.*persistent"):
         LOOPS[loop](kind, [DualRecovery(), FaultInjector([nan(site, kind="permanent")])])
 
 

@@ -23,7 +23,7 @@ def test_a_store_keeps_a_copy(make, tensor):
 def test_a_cut_or_missing_file_is_no_copy(tmp_path):
     store = FolderStore(tmp_path)
     handle = store.put(torch.ones(10))
-    (path,) = tmp_path.glob("*/*")
+    (path,) = tmp_path.glob("*/*.bin")
     path.write_bytes(path.read_bytes()[:-1])
     assert store.get(handle) is None
     path.unlink()

@@ -210,7 +210,7 @@ def test_validation_never_sees_corrupt_state():
 def damage_snapshots(how, newest_files=0):
     def damage(trainer, *_):
         if trainer.global_step == 12:
-            for path in sorted(Path("snapshots").glob("*/*"), key=lambda path: int(path.stem))[-newest_files:]:
+            for path in sorted(Path("snapshots").glob("*/*.bin"), key=lambda path: int(path.stem))[-newest_files:]:
                 data = path.read_bytes()
                 path.unlink() if how == "lost" else path.write_bytes(bytes([data[0] ^ 1]) + data[1:])
 
