@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from lightning_llmft.integrations import sources
+from lightning_llmft.integrations.caught import Caught, gradient_marks
 from lightning_llmft.integrations.host import local_folder
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives, accelerate_registers
@@ -51,7 +52,7 @@ class _Entry:
     step: int
     last_logged: int
     sum_before: Tensor
-    caught: tuple[str, Exception] | None = None
+    caught: Caught | None = None
 
 
 class HuggingFaceLoop(SteppedLoop):
@@ -92,16 +93,17 @@ class HuggingFaceLoop(SteppedLoop):
 
     def _noting_errors(self, part: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A subclass may catch an error and drop the batch. It then gets the same error when that runs again."""
-        if self.drop and self._entry and self._entry.caught and self._entry.caught[0] == part:
+        if self.drop and self._entry and (caught := self._entry.caught) and caught.part == part:
             self.loss = None
             self.drop(torch.zeros(()))  # which notes that this pass was cut short
-            raise self._entry.caught[1].with_traceback(None)
+            caught.raise_again(lambda: original(*args, **kwargs))
+        marks = gradient_marks(self.state.latest_index) if part == "backward" and self.recovers else None
         try:
             return original(*args, **kwargs)
         except Exception as error:
             self.loss = None
             if self._entry and not self.is_reexecuting:
-                self._entry.caught = part, error
+                self._entry.caught = Caught.after(part, error, marks, self.state.latest_index)
             raise
 
     def training_step(self, original: Callable[..., Tensor], model: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -126,7 +128,7 @@ class HuggingFaceLoop(SteppedLoop):
         loss = self.run_live(one, (args, kwargs))
         self._live = None
         if entry.caught:
-            entry.caught[1].__traceback__ = None  # its frames hold activations
+            entry.caught.error.__traceback__ = None  # its frames hold activations
         return loss
 
     def _add_again(self, entry: _Entry, loss: Tensor) -> None:

@@ -62,21 +62,32 @@ def register_for(value: Any) -> Register | None:
 
 
 def training_modes(members: Callable[[], tuple[list[nn.Module], list[Any]]]) -> Register:
-    """Which modules are in training mode, and which parameters are frozen or have a gradient."""
+    """Which modules are in training mode, and which parameters are frozen."""
 
     def read() -> Any:
         modules, weights = members()
-        has_gradient = list(map(is_not, map(attrgetter("grad"), weights), repeat(None)))
         trainable = list(map(attrgetter("requires_grad"), weights))
-        return modules, list(map(attrgetter("training"), modules)), weights, trainable, has_gradient
+        return modules, list(map(attrgetter("training"), modules)), weights, trainable
 
     def write(state: Any) -> None:
         for module, mode in zip(*state[:2], strict=True):
             if module.training != mode:  # setting an attribute of a module is slow
                 module.training = mode
-        for weight, trainable, had_gradient in zip(*state[2:], strict=True):
+        for weight, trainable in zip(*state[2:], strict=True):
             weight.requires_grad_(trainable)
-            # Under zero_grad(set_to_none=False), having a gradient at all decides whether a weight decays.
+
+    return Register(read, write)
+
+
+def existing_gradients(parameters: Callable[[], list[Any]]) -> Register:
+    """Under ``zero_grad(set_to_none=False)``, having a gradient at all decides whether a weight decays."""
+
+    def read() -> Any:
+        weights = parameters()
+        return weights, list(map(is_not, map(attrgetter("grad"), weights), repeat(None)))
+
+    def write(state: Any) -> None:
+        for weight, had_gradient in zip(*state, strict=True):
             if not had_gradient:
                 weight.grad = None
             elif weight.grad is None:

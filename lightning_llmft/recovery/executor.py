@@ -107,7 +107,7 @@ class Executor:
         if log.running:
             return
         log.cells_after_pass = python_state.read_cells(NOTHING)
-        python_state.restore(present, only=set_between)
+        python_state.restore(present, only=set_between, within_window=log.current is not None)
         for edit in log.edits:
             edit.put_back()
         if log.edits:
@@ -202,7 +202,7 @@ class Executor:
         step.own_values.put_back()
         probes.clear()
         for number, own in enumerate(step.micro_batches):
-            self._python_state.restore(own.python_state)
+            self._python_state.restore(own.python_state, within_window=number > 0)
             batch, generators = borrowed[number] if borrowed else (own.batch, [])
             self._python_state.set_generators(generators)
             device = self._loop.collectives.device if borrowed else None
@@ -215,8 +215,8 @@ class Executor:
         """Runs a step's passes on whatever the state is now. Nothing is measured or updated."""
         own_values = step.own_values or TensorCopies(self._loop.state, self._verifier.self_updating, on_host=False)
         own_values.put_back()
-        for micro_batch in step.micro_batches:
-            self._python_state.restore(micro_batch.python_state)
+        for number, micro_batch in enumerate(step.micro_batches):
+            self._python_state.restore(micro_batch.python_state, within_window=number > 0)
             batch = micro_batch.batch.fresh_copy()
             with tracer, tripwires(self._iterators):
                 self._loop.run(batch, micro_batch.context, lambda *_: False)
@@ -261,7 +261,7 @@ class Executor:
             probes.note_loss(loss)
             losses.append(loss is not None)
             if self._has_dropped and step.after_drop and len(losses) == len(step.micro_batches):
-                self._python_state.restore(step.after_drop)  # the first pass ended elsewhere
+                self._python_state.restore(step.after_drop, within_window=True)  # the first pass ended elsewhere
             if completes_window:
                 probes.detach()
                 attempts.append(self._monitor.observe())
@@ -272,7 +272,8 @@ class Executor:
         step.own_values = TensorCopies(self._loop.state, verifier.self_updating, on_host=False)
         for index, micro_batch in enumerate(step.micro_batches):
             in_full = (rewind and index == 0) or self._has_dropped
-            self._python_state.restore(micro_batch.python_state, None if in_full else micro_batch.set_between)
+            only = None if in_full else micro_batch.set_between
+            self._python_state.restore(micro_batch.python_state, only, within_window=index > 0)
             micro_batch.python_state = self._python_state.capture()
             if micro_batch.edits:
                 changed_before_edits += verifier.start_check().result()

@@ -133,8 +133,8 @@ def weights_before(step, kind):
             if done + 1 == step:
                 found.update(bits(self.state_dict()))
 
-    with contextlib.suppress(RuntimeError, KeyboardInterrupt):
-        LOOPS["guard"](Notes, [])
+    with contextlib.suppress(RuntimeError):
+        LOOPS["lightning"](Notes, [])
     return found
 
 
@@ -232,7 +232,7 @@ def test_a_repair_that_runs_out_of_memory_once_is_exact(loop):
 
 @every_loop
 def test_a_repair_that_cannot_run_saves_the_snapshot_and_names_the_fault(loop):
-    with pytest.raises(UnrecoverableFault, match=r"step 7: head.weight changed .* no room.* before step 4") as raised:
+    with pytest.raises(UnrecoverableFault, match=r"step 7: head.weight changed .*no room.* before step 4") as raised:
         troubled_repair(loop, bool)
     assert latest_checkpoint(".").resolve() == raised.value.checkpoint.resolve()
     assert [alarm["kind"] for alarm in named("alarm")][-1] == "checksum"

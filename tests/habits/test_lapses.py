@@ -92,7 +92,8 @@ def test_the_detector_alone_reports_a_hidden_nan():
 
 
 @pytest.mark.parametrize("part", ["forward", "backward"])
-def test_a_trainer_subclass_that_catches_a_lack_of_memory_keeps_its_bits(part):
+@pytest.mark.parametrize("call", [0, 1], ids=["opens its window", "closes it"])
+def test_a_trainer_subclass_that_catches_a_lack_of_memory_keeps_its_bits(part, call):
     class Catches(transformers.Trainer):
         def training_step(self, *args):
             try:
@@ -103,20 +104,21 @@ def test_a_trainer_subclass_that_catches_a_lack_of_memory_keeps_its_bits(part):
     class RunsShort(Recipe):
         def __init__(self):
             super().__init__()
-            self.is_short = once()
+            self.is_short, self.calls = once(), 0
 
         def hidden(self, inputs, step):
             def fail(*_):
                 raise torch.OutOfMemoryError
 
             hidden = super().hidden(inputs, step)
-            if self.is_short(step == 4):
+            self.calls += 1
+            if self.is_short(self.calls == 9 + call):
                 fail() if part == "forward" else hidden.register_hook(fail)
             return hidden
 
     flip, recovery = Fault(step=7, site="weight", parameter="head.weight", bits=22), DualRecovery(probation=0)
-    found = differences("attach", RunsShort, [recovery, FaultInjector([flip])], 2, trainer_class=Catches)
-    assert found == []
+    assert differences("attach", RunsShort, [DualRecovery(audit_every=1)], 2, trainer_class=Catches) == []
+    assert differences("attach", RunsShort, [recovery, FaultInjector([flip])], 2, trainer_class=Catches) == []
     assert [one.step for one in recovery.incidents if one.evidence != "none"] == [7]
 
 

@@ -16,6 +16,7 @@ from lightning_llmft.measure.index import TensorIndex, TrainingState
 from lightning_llmft.pytorch.registers import (
     GENERATORS,
     Register,
+    existing_gradients,
     generator_register,
     generator_state,
     global_generators,
@@ -79,7 +80,8 @@ class PythonState:
         # Offloaded weights are not where the pass draws its numbers.
         devices = {device, *(tensor.device for tensor in (*model.parameters(), *model.buffers()))}
         self._generators = global_generators(devices)
-        self._registers = [*self._generators, training_modes(self._members)]
+        self._gradients = existing_gradients(lambda: state.latest_index.parameters)
+        self._registers = [*self._generators, training_modes(self._members), self._gradients]
         for item in track:
             self._track(model, item)
 
@@ -142,8 +144,18 @@ class PythonState:
         scope = self._scope(copy_up_to)
         return {cell: cell.read(scope) for cell in self._cells()}
 
-    def restore(self, state: Captured, only: Iterable[Cell] | None = None, *, without_device: bool = False) -> None:
-        """Restores every register, and all cells or ``only`` some."""
+    def restore(
+        self,
+        state: Captured,
+        only: Iterable[Cell] | None = None,
+        *,
+        within_window: bool = False,
+        without_device: bool = False,
+    ) -> None:
+        """Restores every register, and all cells or ``only`` some.
+
+        ``within_window``, the passes before have decided which gradients exist. A fault may have changed the record.
+        """
         attempt: AbstractContextManager[Any] = suppress(RuntimeError) if without_device else nullcontext()
         for cell in {**state.cells, **dict.fromkeys(self._cells())} if only is None else only:
             if cell in self._followed or cell in state.cells or cell.table.mark in state.cells:
@@ -151,8 +163,9 @@ class PythonState:
                     cell.write(self._value(state.cells, cell))
         self._state.index()
         for register, value in state.registers:
-            with attempt:
-                register.write(value)
+            if not (within_window and register is self._gradients):
+                with attempt:
+                    register.write(value)
 
     def generators(self, state: Captured) -> list[Any]:
         """The states of the global generators within ``state``."""
