@@ -50,3 +50,11 @@ def test_a_terminal_without_accents():
 def test_a_missing_path(capsys):
     assert main(["strikes", "missing"]) == 2
     assert "no file or folder" in capsys.readouterr().err
+
+
+def test_a_folder_without_logs_clears_no_device(capsys):
+    assert main(["strikes", "."]) == 0
+    assert "Nothing is known" in capsys.readouterr().out
+    fit([DualRecovery()], steps=2)
+    assert main(["strikes", "."]) == 0
+    assert "No device has a fault" in capsys.readouterr().out

@@ -131,6 +131,38 @@ def test_a_weight_that_steps_edit_now_and_then_stays_guarded(loop):
     assert [event["step"] for event in events() if event["event"] == "withdrawn"] == [2]
 
 
+class EvaluatesAtAnAverage(Recipe):
+    """As a schedule-free optimizer does. transformers calls `train` within each step."""
+
+    def make_optimizer(self):
+        class Averages(torch.optim.SGD):
+            def shift(self, offset):
+                group = self.param_groups[0]
+                for weight in group["params"] if group.get("offset", 0.0) != offset else ():
+                    weight.data.add_(offset - group.get("offset", 0.0))
+                group["offset"] = offset
+
+            def train(self):
+                self.shift(0.0)
+
+            def eval(self):
+                self.shift(0.01)
+
+        return Averages(self.parameters(), 0.1)
+
+    def between_steps(self, step):
+        if step == 3:
+            self.optimizer.eval()
+
+
+def test_a_schedule_free_optimizer_leaves_the_weights_guarded():
+    flip = [Fault(step=7, site="weight", parameter="head.weight", bits=22)]
+    assert damages("attach", EvaluatesAtAnAverage, flip)
+    outcome = protect("attach", EvaluatesAtAnAverage, flip, probation=0)
+    assert (outcome.differences, outcome.blamed_steps) == ([], [7])
+    assert differences("attach", EvaluatesAtAnAverage, [FaultDetector(stop_on_alarm=True)]) == []
+
+
 def test_a_variable_that_replays_advance_is_named():
     seen = []
 
