@@ -94,7 +94,7 @@ class Conclusions(AlarmPolicy):
         raise UnrepeatableStep(*self._save_last_good(message))
 
     def _trace_difference(self, outcome: Outcome | None) -> str:
-        step = self._log.current if self._health.is_good else outcome and outcome.varied
+        step = self._log.current if self._health.is_good else outcome.varied if outcome else None
         if step is None or self._collectives.any(step.has_edits_within):
             return ""
         traces = [Requests(self._loop.state.index().storages) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""fit.sbatch around a real `llmft fit`. Shell scripts play SLURM here; recipes/cluster/check_slurm.py starts the real one."""
+"""fit.sbatch around a real `llmft fit`. Shell scripts play SLURM here; check_slurm.py starts the real one."""
 
 import os
 import subprocess

@@ -51,14 +51,14 @@ def killed_in_mid_run():
 
 
 def test_a_run_removes_what_a_killed_one_left_and_nothing_of_a_living_one(capsys):
-    living = FolderStore(Path("snapshots"))
-    handle, (kept,) = living.put(torch.ones(3)), os.listdir("snapshots")
+    living = FolderStore(parent := Path("snapshots"))
+    handle, (kept,) = living.put(torch.ones(3)), parent.iterdir()
     run_on_ranks(1, killed_in_mid_run, killed=True)
-    (dead,) = set(os.listdir("snapshots")) - {kept}
+    (dead,) = set(parent.iterdir()) - {kept}
     fit([DualRecovery(snapshot_dir="snapshots")], steps=2)
-    assert os.listdir("snapshots") == [kept]
+    assert list(parent.iterdir()) == [kept]
     assert living.get(handle).tolist() == [1, 1, 1]
-    assert dead in capsys.readouterr().err
+    assert dead.name in capsys.readouterr().err
     living.close()
 
 
