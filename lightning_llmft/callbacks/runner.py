@@ -11,7 +11,7 @@ from lightning_llmft.callbacks.base import LLMFTCallback, require_same_on_all_ra
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.fault_injector import FaultInjector
 from lightning_llmft.callbacks.io_profiler import IOProfiler
-from lightning_llmft.errors import ConfigurationError, LLMFTWarning, UnsupportedSetup
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning, UnrecoverableFault, UnsupportedSetup
 from lightning_llmft.integrations import runtimes
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
 from lightning_llmft.integrations.parts import Parts, only_one
@@ -58,7 +58,7 @@ class CallbackRunner(Generic[L]):
         return self.loop.step if self.loop else self._step
 
     def reset(self) -> None:
-        self._step, self._is_spoilt = 0, False
+        self._step, self._is_spoilt, self._damage = 0, False, ""
         for callback in self._callbacks:
             callback._reset()
 
@@ -69,6 +69,8 @@ class CallbackRunner(Generic[L]):
                 f"Rank {self.collectives.rank} went on after an error that other ranks did not have. The callbacks "
                 "can start afresh only on all ranks together, so let such an error end the job, and restart it."
             )
+        if self._damage:
+            raise UnrecoverableFault(self._damage, None)
         self.has_failed = False
         try:
             yield self.loop or self._start(make_loop())
@@ -84,6 +86,8 @@ class CallbackRunner(Generic[L]):
                 engine.abort(error)
         finally:
             self._is_spoilt |= engine is not None and not engine.health.is_good
+            if engine and engine.policy.recovers:
+                self._damage = engine.damage_after_error
             self.stop()
 
     def _start(self, loop: L) -> L:
@@ -175,7 +179,7 @@ class CallbackRunner(Generic[L]):
     def load_state(self, state: dict[str, Any] | None) -> None:
         """``None`` stands for a checkpoint that was made without the callbacks."""
         self.stop()
-        self._is_spoilt = False
+        self._is_spoilt, self._damage = False, ""
         if state is None:
             return
         if not isinstance(state, dict) or state.get("version") != STATE_VERSION:

@@ -116,6 +116,11 @@ class NotRewound(Event):
 
 
 @dataclass(frozen=True)
+class NotReplayed(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class Retried(Event):
     error: str
 

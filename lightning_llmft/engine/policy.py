@@ -99,8 +99,8 @@ class AlarmPolicy(ABC):
         """They were made before the open window began."""
         return
 
-    def note_dropped(self) -> None:
-        """The recipe has ended this micro-batch without a loss."""
+    def end_pass(self, *, is_dropped: bool) -> None:
+        """``is_dropped`` if the recipe has ended this micro-batch without a loss."""
         return
 
     def retry_pass(self, error: Exception) -> Attempt | None:

@@ -43,6 +43,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.in_micro_batch = False
+        self.damage_after_error = ""
         self._has_begun = self._is_busy = self._has_halted = False
         self._step = 0
         self._applied: StepStats | None = None
@@ -90,8 +91,7 @@ class Engine:
     def after_backward(self, loss: Tensor | None, completes_window: bool) -> bool:
         """Returns whether the update may go ahead."""
         self._probes.note_loss(loss)
-        if loss is None:
-            self.policy.note_dropped()
+        self.policy.end_pass(is_dropped=loss is None)
         return not completes_window or self._judge()
 
     def _judge(self, attempt: Attempt | None = None) -> bool:
@@ -170,6 +170,7 @@ class Engine:
             return
         message = f"{cause}. This state must not be saved; resume from an earlier checkpoint."
         error.add_note(f"llmft: {message}")
+        self.damage_after_error = message
         self._sink.event(Stop(message, None, message=message))
 
     def end_micro_batch(self, *, ends_step: bool, user_code_follows: bool, repeatable: bool = True) -> None:

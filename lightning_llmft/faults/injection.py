@@ -99,6 +99,9 @@ class Injection:
             key = open_tap(functools.partial(self._at_module, name), self._hooks)
             self._hooks.callback(module.register_forward_hook(self._output_hook(name, module, key)).remove)
         for optimizer in self._optimizers:
+            if not hasattr(optimizer, "_optimizer_step_post_hooks"):
+                name = type(optimizer).__name__
+                raise UnsupportedSetup(f"FaultInjector needs step hooks, so {name} must call `Optimizer.__init__`.")
             self._hooks.callback(optimizer.register_step_post_hook(self._after_update).remove)
 
     def remove(self) -> None:

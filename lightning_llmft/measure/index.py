@@ -71,7 +71,7 @@ class TensorIndex:
         learning.update(name for name, slot in slots.items() if id(slot.tensor) in masters)
         # Offloading gives a module new parameters in every pass.
         steady = [one for one in tables if not any(getattr(weight, "is_meta", False) for weight in one.values())]
-        lists = [*(one.param_groups for one in state.optimizers), *(group["params"] for group in groups)]
+        lists = [*(one.param_groups for one in optimizers), *(group["params"] for group in groups)]
         structure = [*(module._modules for module in self.modules), *steady, *lists]
         self.layout = Layout(() if state.wrapper_swaps_parameters else structure)
         self.frozen = {

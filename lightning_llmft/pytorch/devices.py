@@ -1,6 +1,7 @@
 """What an error says about a device."""
 
 import gc
+from typing import ClassVar
 
 import torch
 
@@ -20,6 +21,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
     is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+class Shortages:
+    """Counts out-of-memory errors, also those that user code catches. Nothing runs until there is one."""
+
+    _open: ClassVar[list["Shortages"]] = []
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._open.append(self)
+        torch.OutOfMemoryError.__init__ = _counting_init  # type: ignore[method-assign,assignment]
+
+    def close(self) -> None:
+        if self in self._open:
+            self._open.remove(self)
+            if not self._open:
+                del torch.OutOfMemoryError.__init__
+
+
+def _counting_init(error: RuntimeError, *args: object) -> None:
+    RuntimeError.__init__(error, *args)
+    for shortages in Shortages._open:
+        shortages.count += 1
 
 
 def free_memory(device: torch.device) -> None:

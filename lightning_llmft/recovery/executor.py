@@ -1,7 +1,8 @@
 """Running recorded steps again, and coming back to the present afterwards."""
 
+import functools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.pytorch.devices import free_memory, is_lost, is_out_of_memory
+from lightning_llmft.pytorch.registers import GENERATORS
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.ports import AfterBackward, LossFilter, RepeatableLoop
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
@@ -68,6 +70,7 @@ class Executor:
 
     def __post_init__(self) -> None:
         self.moved_generators: list[str] = []
+        self.has_drawn_from_variable = False
         self.has_raised_again = self._has_excused = self._has_dropped = False
         self._iterators: list[Place] = []
         self._told: set[str] = set()
@@ -118,7 +121,8 @@ class Executor:
         self.moved_generators = self._loop.collectives.union(
             name for name, now in generators_now.items() if generators.get(name, now) != now
         )
-        moved = (name for name, now in variables_now.items() if not variables.get(name, now).is_like(now))
+        moved = [name for name, now in variables_now.items() if not variables.get(name, now).is_like(now)]
+        self.has_drawn_from_variable = any(isinstance(variables_now[name].value, GENERATORS) for name in moved)
         if new := [name for name in moved if name not in self._told]:
             self._told.update(new)
             message = (
@@ -140,6 +144,10 @@ class Executor:
         free_memory(collectives.device)
         message = f"step {self._loop.step}: running it again raised {trouble.error!r}, so it gets one more try."
         self._sink.event(Retried(repr(trouble.error), message=message))
+
+    def note_generators(self) -> Callable[[], None]:
+        """Returns the function that brings the global ones back to where they are now."""
+        return functools.partial(self._python_state.set_generators, self._python_state.generators())
 
     def check_operators(self) -> None:
         """In whatever runs until the next step begins."""
@@ -262,6 +270,9 @@ class Executor:
             losses.append(loss is not None)
             if self._has_dropped and step.after_drop and len(losses) == len(step.micro_batches):
                 self._python_state.restore(step.after_drop, within_window=True)  # the first pass ended elsewhere
+            if self._has_dropped and (left := step.micro_batches[len(losses) - 1].after_shortage):
+                self._python_state.restore(left[0], within_window=True)
+                left[1].put_back()
             if completes_window:
                 probes.detach()
                 attempts.append(self._monitor.observe())

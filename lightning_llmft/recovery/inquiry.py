@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightning_llmft.engine.consensus import Findings
+from lightning_llmft.engine.events import NotReplayed
 from lightning_llmft.engine.monitor import Attempt, non_finite_alarm
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
@@ -100,6 +101,8 @@ class StepInquiry(StateRepair):
             inquiry.is_audit = True
         if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
             return Action.CONTINUE
+        if self._keeps_first_attempt(inquiry):
+            return Action.CONTINUE
         if self._probes.own:
             self._probes.own.watches_reduce = bool(findings.alarm)
         if findings.alarm and not inquiry.is_reported:
@@ -125,6 +128,27 @@ class StepInquiry(StateRepair):
         if action is Action.CONTINUE and not is_faulty and alarm.kind != "matmul":
             self._conclude(inquiry.step, alarm.reason, vote.evidence)
         return action
+
+    def _keeps_first_attempt(self, inquiry: _Inquiry) -> bool:
+        """A replay that cannot come out the same would change a healthy run. Only a grave alarm is worth that."""
+        findings, step = inquiry.findings, self._log.current
+        assert step is not None and findings.stats is not None
+        if findings.alarm and findings.alarm.severe:
+            return False
+        if step.ran_short:
+            cause = "the recipe caught a lack of memory in it"
+        elif uncopied := self._attributes.uncopied_changes():
+            cause = f"steps have begun to change {listed(uncopied)}, of which there is no copy yet"
+        else:
+            cause = ""
+        if not self._collectives.any(cause):
+            return False
+        cause = next(filter(None, self._collectives.gather(cause)))
+        if findings.alarm and not inquiry.is_reported:
+            self._sink.alarm(findings.alarm, show=False)
+        self._schedule.cut_off, self._owes_look_back = True, False
+        self._sink.event(NotReplayed(message=f"step {inquiry.step} is kept without a replay, since {cause}."))
+        return True
 
     def _repair_recomputed(self, inquiry: _Inquiry) -> None:
         findings = inquiry.findings

@@ -36,6 +36,7 @@ class RecoveryPolicy(Retries):
     def end_micro_batch(self, *, ends_step: bool, repeatable: bool) -> None:
         self.snapshots.finish_copies()
         repeatable &= not self._other_optimizers.take_unrepeated()
+        repeatable &= not (self._log.current and self._log.current.ran_short)
         self._log.end_micro_batch(ends_step)
         if ends_step:
             self._schedule.end_step()
@@ -44,8 +45,10 @@ class RecoveryPolicy(Retries):
             if self._attributes.closely and self._tolerance.is_measured and repeatable:
                 self._test_update()
 
-    def note_dropped(self) -> None:
-        self._log.note_dropped()
+    def end_pass(self, *, is_dropped: bool) -> None:
+        self._log.end_pass()
+        if is_dropped:
+            self._log.note_dropped()
 
     def before_user_code(self, *, thorough: bool) -> None:
         self._log.before_user_code(thorough=thorough)

@@ -51,10 +51,12 @@ class Replay:
 
     def vote(self, first: Attempt, prepare: Callable[[], None]) -> Vote:
         """The first vote on a finite step is also the self-test. ``prepare`` may overwrite the gradients."""
-        fingerprints = [self._fingerprint(first)]
+        fingerprints, put_back_generators = [self._fingerprint(first)], self._executor.note_generators()
         prepare()
         with self._executor.excursion():
             vote = self._collect(fingerprints, [first])
+        if len(fingerprints) == 2 and not self._tolerance.is_present:  # a cache may have spared the replay a draw
+            put_back_generators()
         if not (vote.attempt.changed or self._tolerance.is_measured or self._tolerance.is_settling):
             self._conclude_self_test(vote, fingerprints)
         return vote

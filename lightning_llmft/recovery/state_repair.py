@@ -70,18 +70,23 @@ class StateRepair(Conclusions):
         early = self._located(checksum_alarm(step, names)) if self._log.past else None
         if early:
             self._sink.alarm(early, show=False)
-        self._repairing = checksum_alarm(step, names).reason
+        self._repairing, put_back_generators = checksum_alarm(step, names).reason, self._executor.note_generators()
         outcome = self._rollback.run(None, names)
         self._repairing = ""
         if early and outcome.own:
             self._sink.withdraw(early)
         self._tell_adopted(outcome.own)
+        is_comparable = self._health.is_good and not (self._tolerance.is_present or self._executor.moved_generators)
+        if is_comparable and self._collectives.any(self._executor.has_drawn_from_variable):
+            self._refuse_if_recipe_varies(outcome)  # nothing else compares the new pass over the open window
         faults = [name for name in names if name not in outcome.own]
         if faults or not self._health.is_good or outcome.wrong_since is not None:
             alarm = self._located(checksum_alarm(step, faults or names))
             if outcome.own or not early:
                 self._sink.alarm(alarm, show=False)
             self._conclude(step, alarm.reason, replace(outcome.evidence, is_proof=bool(faults)), outcome)
+        else:
+            put_back_generators()  # the first pass was right, and may have filled a cache
         return outcome.attempt
 
     def _reunite(self, names: list[str]) -> Attempt | None:

@@ -12,6 +12,7 @@ from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.gradients import GradientWatch
 from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.devices import Shortages
 from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.cells import NOTHING, Cell, Cells
@@ -28,6 +29,7 @@ class MicroBatch:
         ``python_state`` when both run again; the rest follow from the re-execution, and so are healed by it.
     edits: Tensors that user code changed just before it, which no snapshot holds.
     dropped: What the recipe gave in place of a loss, perhaps for want of memory that a later pass has.
+    after_shortage: If the recipe caught a lack of memory in it, the Python state and self-updating tensors it left.
     error: What it has raised, while it is being tried again.
     """
 
@@ -38,6 +40,7 @@ class MicroBatch:
     set_between: list[Cell]
     edits: list[TensorCopies]
     dropped: Literal["none", "constant", "zero"] | None = None
+    after_shortage: tuple[Captured, TensorCopies] | None = None
     error: Exception | None = None
 
 
@@ -62,10 +65,15 @@ class Step:
 
     def forget_drops(self) -> bool:
         """A fault may have caused them. Returns whether there were any."""
-        had_any = any(micro_batch.dropped for micro_batch in self.micro_batches)
-        for micro_batch in self.micro_batches:
+        doubtful = [one for one in self.micro_batches if one.dropped and not one.after_shortage]
+        for micro_batch in doubtful:
             micro_batch.dropped = None
-        return had_any
+        return bool(doubtful)
+
+    @property
+    def ran_short(self) -> bool:
+        """Another attempt may find the memory, and so take another path through the recipe."""
+        return any(micro_batch.after_shortage for micro_batch in self.micro_batches)
 
     @property
     def has_edits(self) -> bool:
@@ -101,6 +109,7 @@ class StepLog:
         self.cells_after_pass: Cells = {}
         self.edits: list[TensorCopies] = []
         self._gradients: GradientWatch | None = None
+        self._shortages = Shortages()
         self._gradients_changed = self._rewrites_gradients = False
 
     def since(self, number: int) -> list[Step]:
@@ -122,8 +131,13 @@ class StepLog:
         self.current.micro_batches.append(
             MicroBatch(RetainedBatch(batch), context, label, captured, set_between, self.edits)
         )
-        self.edits, self.running = [], True
+        self.edits, self.running, self._shortages.count = [], True, 0
         self._attributes.begin_micro_batch()
+
+    def end_pass(self) -> None:
+        if self._shortages.count and self.current:
+            own_values = TensorCopies(self._loop.state, self._verifier.self_updating, on_host=True)
+            self.current.micro_batches[-1].after_shortage = self._python_state.capture(), own_values
 
     def note_dropped(self) -> None:
         assert self.current is not None
@@ -195,5 +209,7 @@ class StepLog:
         return [*(one.edits for one in (self.current.micro_batches if self.current else ())), self.edits]
 
     def close(self) -> None:
+        self._shortages.close()
+        self._attributes.close()
         if self._gradients:
             self._gradients.close()

@@ -1,5 +1,7 @@
 """Habits of ordinary recipes that a second run of a step could get wrong."""
 
+import argparse
+import functools
 import itertools
 import random
 from dataclasses import dataclass
@@ -65,6 +67,50 @@ class CountsInSlotsWithinATuple(Recipe):
             self.ramps[0].value *= 0.99
             self.ramps[1][0] *= 1.02
         return super().hidden(inputs, step) * self.ramps[0].value * self.ramps[1][0]
+
+
+class CountsInANamespaceAndAnArray(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.args, self.seen = argparse.Namespace(calls=0), np.zeros(100_000)
+
+    def hidden(self, inputs, step):
+        self.args.calls += 1
+        self.seen[step] += 1
+        return super().hidden(inputs, step) * (0.9 if self.args.calls > 6 else 1) * (0.9 if self.seen.sum() > 7 else 1)
+
+
+class AveragesManyTensors(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.shadow = [torch.zeros(WIDTH) for _ in range(70)]
+
+    def hidden(self, inputs, step):
+        self.shadow[-1].lerp_(self.head.weight.detach()[0], 0.1)
+        return super().hidden(inputs, step) + self.shadow[-1] * (step > 5)
+
+
+class AveragesThroughDataBetweenSteps(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.anchor = torch.zeros(WIDTH)
+
+    def hidden(self, inputs, step):
+        return super().hidden(inputs, step) + self.anchor
+
+    def between_steps(self, step):
+        self.anchor.data.lerp_(self.head.weight.detach()[0], 0.1)
+        super().between_steps(step)
+
+
+class CachesADraw(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.offset = functools.cache(lambda: torch.rand(1).item())
+
+    def loss(self, inputs, targets, step):
+        loss = super().loss(inputs, targets, step)
+        return _scaled(loss, 1 + self.offset())
 
 
 class DrawsLate(Recipe):
@@ -262,6 +308,13 @@ class FreezesInAStep(Recipe):
     def hidden(self, inputs, step):
         self.embed.requires_grad_(not 3 <= step < 7)
         return super().hidden(inputs, step)
+
+
+class HooksAGradientLate(Recipe):
+    def between_steps(self, step):
+        if step == 3:
+            self.head.weight.register_hook(lambda gradient: gradient / 2)
+        super().between_steps(step)
 
 
 class NormalisesAWeightLate(Recipe):

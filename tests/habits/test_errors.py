@@ -216,6 +216,21 @@ def test_a_loop_that_catches_a_lack_of_memory_keeps_its_bits_and_its_protection(
     assert not [warning for warning in recwarn if "nothing is protected" in str(warning.message)]
 
 
+def test_a_loop_that_catches_a_lack_of_memory_does_not_go_on_with_a_flip():
+    model, accelerator, optimizer, batches = guarded(raising(torch.OutOfMemoryError(), lambda step: step == 6))
+    fault = FaultInjector([Fault(step=6, site="weight", parameter="head.weight", bits=22)])
+    guard = Guard(accelerator, model, optimizer, [DualRecovery(), fault])
+    with pytest.raises(UnrecoverableFault, match=r"head\.weight changed in step 6"):
+        for batch in batches:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                guard.backward(model.loss, **batch)
+                optimizer.step()
+            optimizer.zero_grad()
+    with pytest.warns(LLMFTWarning, match="was not written"):
+        accelerator.save_state("checkpoint")
+    guard.close()
+
+
 def troubled_repair(loop, when):
     detector, recovery = FaultDetector(), DualRecovery(snapshot_every=4, probation=0)
     kind = raising(torch.OutOfMemoryError("no room"), lambda step: recovery.replaying and when(step == 5))

@@ -122,6 +122,43 @@ def test_a_trainer_subclass_that_catches_a_lack_of_memory_keeps_its_bits(part, c
     assert [one.step for one in recovery.incidents if one.evidence != "none"] == [7]
 
 
+class FallsBackOnHalfTheBatch(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.is_short = once()
+
+    def loss(self, inputs, targets, step):
+        try:
+            loss = super().loss(inputs, targets, step)
+            if self.is_short(step == 5):
+                raise torch.OutOfMemoryError
+        except torch.OutOfMemoryError:
+            return super().loss(inputs[:2], targets[:2], step)
+        return loss
+
+
+class MovesALargeTensorLate(Recipe):
+    def __init__(self):
+        super().__init__()
+        self.memory = torch.zeros(1 << 19)
+
+    def hidden(self, inputs, step):
+        if step >= 5:
+            self.memory += 0.1
+        return super().hidden(inputs, step) + self.memory[0]
+
+
+@every_loop
+@pytest.mark.parametrize("kind", [FallsBackOnHalfTheBatch, MovesALargeTensorLate])
+def test_a_step_that_cannot_come_out_the_same_is_kept_and_no_rollback_passes_it(loop, kind):
+    flip = [Fault(step=7, site="weight", parameter="head.weight", bits=22)]
+    assert damages(loop, kind, flip)
+    outcome = protect(loop, kind, flip, audit_every=1, snapshot_every=50, probation=0)
+    assert (outcome.differences, outcome.blamed_steps) == ([], [7])
+    assert [event["step"] for event in events() if event["event"] == "not_replayed"] == [5]
+    assert "__init__" not in vars(torch.OutOfMemoryError)
+
+
 @every_loop
 def test_a_weight_that_steps_edit_now_and_then_stays_guarded(loop):
     flip = [Fault(step=7, site="weight", parameter="embed.weight", bits=22)]

@@ -1,14 +1,20 @@
 """Finding the attributes that user code changes, so that steps which run again see them as they were."""
 
+from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 from lightning_llmft.engine.events import Rewinds
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.index import TensorIndex
 from lightning_llmft.pytorch.registers import GENERATORS
+from lightning_llmft.pytorch.writes import listen
 from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells
+from lightning_llmft.recovery.python_state.saved import accesses, note_access
 from lightning_llmft.recovery.python_state.state import PythonState, WatchedScan
 from lightning_llmft.text import listed
+
+_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 
 
 class AttributeWatch:
@@ -32,6 +38,8 @@ class AttributeWatch:
         self._hook_tables: tuple[TensorIndex | None, list[Any]] = None, []
         self._at_snapshot: WatchedScan | None = None
         self._hooks = 0
+        self._listening = ExitStack()
+        self.close = self._listening.close
 
     @property
     def hooks_changed(self) -> bool:
@@ -75,6 +83,13 @@ class AttributeWatch:
             self._sink.event(Rewinds(lost, message=message))
         return bool(found)
 
+    def uncopied_changes(self) -> list[str]:
+        """Attributes with large tensors that have changed since the newest snapshot, and were not copied before."""
+        if self._at_snapshot is None or self.closely:
+            return []
+        changed, _ = self._since(self._at_snapshot, SMALL_TENSORS)
+        return [str(cell) for cell, old in changed.items() if old and not old.is_whole and cell.holds(old)]
+
     def note_snapshot(self) -> bool:
         """Returns whether anything changed unnoticed, so that older steps should not run again."""
         changed, self._at_snapshot = self._since(self._at_snapshot, SMALL_TENSORS)
@@ -86,11 +101,14 @@ class AttributeWatch:
     def before_user_code(self) -> None:
         if self._last_scan is None or not self._last_scan.is_current():
             self._last_scan = self._python_state.watched_scan(NOTHING)
+        if accesses and not self._is_between_steps:
+            self._listening.callback(listen(note_access))
         self._is_between_steps = True
 
     def after_user_code(self) -> bool:
         """Returns whether it changed something that was not followed yet."""
         changed: Cells = {}
+        self._listening.close()
         if self._is_between_steps:
             changed, self._last_scan = self._since(self._last_scan, NOTHING)
             self._python_state.follow(
@@ -120,7 +138,8 @@ class AttributeWatch:
 
     def _hook_count(self) -> int:
         if (index := self._loop.state.latest_index) is not self._hook_tables[0]:
-            tables = [table for one in index.modules for table in (one._forward_hooks, one._forward_pre_hooks)]
+            tables = [table for one in index.modules for table in _hooks_of(one)]
             self._hook_tables = index, tables
-        hooks = (hook for table in filter(None, self._hook_tables[1]) for hook in table.values())
+        tables = [*self._hook_tables[1], *map(attrgetter("_backward_hooks"), index.parameters)]
+        hooks = (hook for table in filter(None, tables) for hook in table.values())
         return sum(not getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks)

@@ -1,12 +1,14 @@
 """Python values saved so that they can be put back in place, with their identity."""
 
+import argparse
 import ast
 import dataclasses
 import itertools
 import operator
 import random
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from enum import Enum
 from types import MemberDescriptorType, SimpleNamespace
@@ -23,22 +25,26 @@ from lightning_llmft.measure.layout import Layout
 from lightning_llmft.pytorch.bits import raw_bytes
 from lightning_llmft.pytorch.registers import GENERATORS, generator_register, generator_state
 from lightning_llmft.pytorch.user_code import is_users
-from lightning_llmft.pytorch.writes import Contents, untraced
+from lightning_llmft.pytorch.writes import Contents, storage_key, untraced
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 DEPTH = 4
 # Longer containers are saved by their members' identity. They are logs and vocabularies, not knobs.
 LONGEST_SEQUENCE, _LARGEST_MAPPING = 64, 2048
+# But a list may hold a tensor for each weight. Beyond these limits, a list or an array is a data set.
+_MOST_TENSORS, _SMALL_ARRAY_ELEMENTS, _LARGEST_ARRAY_BYTES = 4096, 1 << 16, 1 << 24
 
 
 class Scope(NamedTuple):
     """Attributes:
     copy_up_to: Bytes. Of a larger tensor, a change can be noticed but not undone.
     is_kept_elsewhere: Whether a module or a tensor's memory is in the snapshots already, or a value was registered.
+    keeps_length: Whether a long sequence has the length that it had when it was first seen, as a log has not.
     """
 
     copy_up_to: float
     is_kept_elsewhere: Callable[[object], bool]
+    keeps_length: Callable[[Sized], bool] = lambda _: False
 
 
 class Saved:
@@ -65,10 +71,25 @@ class Saved:
         return mine is theirs or (type(mine) is type(theirs) and isinstance(mine, _PLAIN) and mine == theirs)
 
 
+class _Accesses:
+    count = 0
+
+
+# By storage, for as long as a tensor in it is saved.
+accesses: weakref.WeakValueDictionary[int, _Accesses] = weakref.WeakValueDictionary()
+
+
+def note_access(storage: int, _: bool) -> None:
+    """Through ``.data`` or ``.numpy()``, which may write without a new version."""
+    if found := accesses.get(storage):
+        found.count += 1
+
+
 class _SavedTensor(Saved):
     def __init__(self, value: Tensor, scope: Scope) -> None:
         super().__init__(value)
-        self._version = value._version
+        self._accesses = accesses.setdefault(storage_key(value), _Accesses())
+        self._version = value._version + self._accesses.count
         self.size = value.nbytes
         self.is_whole = self.size <= scope.copy_up_to
         self._data = value.detach().to("cpu", copy=True, non_blocking=value.is_cuda) if self.is_whole else None
@@ -83,7 +104,7 @@ class _SavedTensor(Saved):
 
     def is_current(self) -> bool:
         if self._data is None:
-            return self._version == self.value._version
+            return self._version == self.value._version + self._accesses.count
         now = self.value.detach().cpu()  # its wait also covers the copy that it is compared with
         return now.shape == self._data.shape and torch.equal(raw_bytes(now), raw_bytes(self._data))
 
@@ -91,7 +112,7 @@ class _SavedTensor(Saved):
         if not isinstance(other, _SavedTensor) or self.value is not other.value:
             return False
         if self._data is None or other._data is None:
-            return self._version == other._version  # blind to writes through `.data`, but a GPU need not wait
+            return self._version == other._version  # blind to `.data` within a step, but a GPU need not wait
         if self.value.is_cuda:
             torch.cuda.synchronize(self.value.device)
         return torch.equal(raw_bytes(self._data), raw_bytes(other._data))
@@ -116,6 +137,13 @@ class _SavedArray(Saved):
     def is_like(self, other: Saved) -> bool:
         same_array = isinstance(other, _SavedArray) and self.value is other.value
         return same_array and self._data.tobytes() == other._data.tobytes()  # type: ignore[attr-defined]
+
+
+class _UncopiedArray(Saved):
+    """Beside a copy it counts as changed, since nothing can tell."""
+
+    def is_like(self, other: Saved) -> bool:
+        return isinstance(other, _UncopiedArray) and self.value is other.value
 
 
 class _SavedGenerator(Saved):
@@ -293,7 +321,10 @@ def save(value: Any, scope: Scope, package: str, depth: int = DEPTH) -> Saved:
         writable = own and value.grad_fn is None and not value.is_meta and 0 not in value.stride()
         return _SavedTensor(value, scope) if writable and not value.is_quantized else Saved(value)
     if isinstance(value, np.ndarray):
-        return _SavedArray(value) if value.flags.writeable and value.size <= 1 << 16 else Saved(value)
+        if not value.flags.writeable or value.nbytes > _LARGEST_ARRAY_BYTES:
+            return Saved(value)
+        is_copied = value.size <= _SMALL_ARRAY_ELEMENTS or value.nbytes <= scope.copy_up_to
+        return _SavedArray(value) if is_copied else _UncopiedArray(value)
     if isinstance(value, nn.Module):
         return _save_module(value, scope)
 
@@ -301,11 +332,11 @@ def save(value: Any, scope: Scope, package: str, depth: int = DEPTH) -> Saved:
         return save(member, scope, package, depth - 1)
 
     if isinstance(value, list | deque | set):
-        return _SavedContainer(value, value, save_member if len(value) <= LONGEST_SEQUENCE else None)
+        return _SavedContainer(value, value, save_member if _holds_state(value, scope) else None)
     if isinstance(value, dict):
         return _SavedContainer(value, value, save_member if len(value) <= _LARGEST_MAPPING else None)
     if isinstance(value, tuple):
-        is_plain = len(value) > LONGEST_SEQUENCE or all(isinstance(member, _PLAIN) for member in value)
+        is_plain = not _holds_state(value, scope) or all(isinstance(member, _PLAIN) for member in value)
         return Saved(value) if is_plain else SavedParts(value, list(map(save_member, value)))
     if not is_followed(value, package):
         return Saved(value)
@@ -314,11 +345,18 @@ def save(value: Any, scope: Scope, package: str, depth: int = DEPTH) -> Saved:
     return _SavedSlots(value, save_member)
 
 
+def _holds_state(sequence: Any, scope: Scope) -> bool:
+    if len(sequence) <= LONGEST_SEQUENCE:
+        return True
+    has_tensors = isinstance(sequence, list | tuple) and isinstance(sequence[0], Tensor)
+    return has_tensors and len(sequence) <= _MOST_TENSORS and scope.keeps_length(sequence)
+
+
 def _save_module(module: nn.Module, scope: Scope) -> Saved:
     """A module outside the model, such as an average of it or a metric."""
     parts = [part for part in module.modules() if not scope.is_kept_elsewhere(part)]
     # Each part is saved once, here, even if an attribute refers to it.
-    inner = Scope(scope.copy_up_to, lambda held: isinstance(held, nn.Module) or scope.is_kept_elsewhere(held))
+    inner = scope._replace(is_kept_elsewhere=lambda held: isinstance(held, nn.Module) or scope.is_kept_elsewhere(held))
 
     def save_part(part: nn.Module) -> Saved:
         return _SavedContainer(part, vars(part), lambda member: save(member, inner, "", depth=2))
@@ -335,4 +373,6 @@ def is_followed(value: Any, package: str) -> bool:
     if isinstance(value, (type, Enum, nn.Module, Optimizer, DataLoader, Dataset, Sampler, *GENERATORS)):
         return False
     own = is_users(type(value)) or (package_of(value) == package and package not in ("torch", "lightning", "builtins"))
-    return own or isinstance(value, SimpleNamespace | LRScheduler) or dataclasses.is_dataclass(value)
+    return (
+        own or isinstance(value, SimpleNamespace | argparse.Namespace | LRScheduler) or dataclasses.is_dataclass(value)
+    )

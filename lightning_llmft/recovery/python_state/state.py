@@ -3,7 +3,7 @@
 import functools
 import random
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +28,8 @@ from lightning_llmft.recovery.python_state.beyond_objects import BeyondObjects
 from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells, Table
 from lightning_llmft.recovery.python_state.iterators import Place, find_iterators
 from lightning_llmft.recovery.python_state.saved import Saved, SavedLayout, Scope, save
+
+_MOST_LENGTHS = 10_000
 
 
 class WatchedScan(NamedTuple):
@@ -75,6 +77,7 @@ class PythonState:
         self._mortal: list[tuple[weakref.ref[Any], Cells]] = []
         self._beyond: tuple[object, BeyondObjects] = None, BeyondObjects((), ())
         self._left_alone: list[object] = []
+        self._first_lengths: dict[int, int] = {}
         self._tracked: list[object] = []
         self._registered: list[object] = []
         # Offloaded weights are not where the pass draws its numbers.
@@ -120,7 +123,12 @@ class PythonState:
             )
 
     def _scope(self, copy_up_to: float) -> Scope:
-        return Scope(copy_up_to, self._is_kept_elsewhere)
+        return Scope(copy_up_to, self._is_kept_elsewhere, self._keeps_length)
+
+    def _keeps_length(self, sequence: Sized) -> bool:
+        if len(self._first_lengths) > _MOST_LENGTHS:  # of lists that are made anew in each step
+            self._first_lengths.clear()
+        return self._first_lengths.setdefault(id(sequence), len(sequence)) == len(sequence)
 
     def _is_kept_elsewhere(self, value: object) -> bool:
         if (index := self._state.latest_index) is not self._in_snapshots[0]:
@@ -167,8 +175,10 @@ class PythonState:
                 with attempt:
                     register.write(value)
 
-    def generators(self, state: Captured) -> list[Any]:
-        """The states of the global generators within ``state``."""
+    def generators(self, state: Captured | None = None) -> list[Any]:
+        """The states of the global generators: within ``state``, or now."""
+        if state is None:
+            return [register.read() for register in self._generators]
         return [value for _, value in state.registers[: len(self._generators)]]
 
     def attributes(self, state: Captured) -> dict[str, Any]:
