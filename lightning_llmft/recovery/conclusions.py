@@ -58,7 +58,8 @@ class Conclusions(AlarmPolicy):
         # A callback's flag is how people make a fault of their own strike once. That is no news after a repair.
         doubtful = decide(evidence)[0] == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
         unregistered = self._unregistered() if doubtful else self._executor.moved_generators
-        if evidence.no_two_agree:
+        may_be_drawn = evidence.rerun_is_faulty and self._collectives.any(self._executor.has_drawn_from_variable)
+        if evidence.no_two_agree or may_be_drawn:
             self._refuse_if_recipe_varies(outcome)
         incident = self._incidents.reach(
             step,

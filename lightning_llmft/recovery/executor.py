@@ -271,8 +271,10 @@ class Executor:
             if self._has_dropped and step.after_drop and len(losses) == len(step.micro_batches):
                 self._python_state.restore(step.after_drop, within_window=True)  # the first pass ended elsewhere
             if self._has_dropped and (left := step.micro_batches[len(losses) - 1].after_shortage):
-                self._python_state.restore(left[0], within_window=True)
-                left[1].put_back()
+                python_state, buffers, own_values = left
+                buffers.restore()
+                self._python_state.restore(python_state, within_window=True)
+                own_values.put_back()
             if completes_window:
                 probes.detach()
                 attempts.append(self._monitor.observe())

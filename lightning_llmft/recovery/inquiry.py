@@ -138,7 +138,7 @@ class StepInquiry(StateRepair):
         if step.ran_short:
             cause = "the recipe caught a lack of memory in it"
         elif uncopied := self._attributes.uncopied_changes():
-            cause = f"steps have begun to change {listed(uncopied)}, of which there is no copy yet"
+            cause = f"no copy was kept of the large tensors in {listed(uncopied)}, which steps have begun to change"
         else:
             cause = ""
         if not self._collectives.any(cause):

@@ -11,6 +11,7 @@ from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.gradients import GradientWatch
+from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.pytorch.devices import Shortages
 from lightning_llmft.recovery.batches import RetainedBatch
@@ -29,7 +30,7 @@ class MicroBatch:
         ``python_state`` when both run again; the rest follow from the re-execution, and so are healed by it.
     edits: Tensors that user code changed just before it, which no snapshot holds.
     dropped: What the recipe gave in place of a loss, perhaps for want of memory that a later pass has.
-    after_shortage: If the recipe caught a lack of memory in it, the Python state and self-updating tensors it left.
+    after_shortage: If the recipe caught a lack of memory in it, the Python state and the buffers that it left.
     error: What it has raised, while it is being tried again.
     """
 
@@ -40,7 +41,7 @@ class MicroBatch:
     set_between: list[Cell]
     edits: list[TensorCopies]
     dropped: Literal["none", "constant", "zero"] | None = None
-    after_shortage: tuple[Captured, TensorCopies] | None = None
+    after_shortage: tuple[Captured, Layout, TensorCopies] | None = None
     error: Exception | None = None
 
 
@@ -136,8 +137,9 @@ class StepLog:
 
     def end_pass(self) -> None:
         if self._shortages.count and self.current:
-            own_values = TensorCopies(self._loop.state, self._verifier.self_updating, on_host=True)
-            self.current.micro_batches[-1].after_shortage = self._python_state.capture(), own_values
+            state, last = self._loop.state, self.current.micro_batches[-1]
+            own_values = TensorCopies(state, self._verifier.self_updating, on_host=True)
+            last.after_shortage = self._python_state.capture(), state.buffer_layout(), own_values
 
     def note_dropped(self) -> None:
         assert self.current is not None

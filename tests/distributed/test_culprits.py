@@ -2,6 +2,7 @@
 
 import json
 import socket
+import warnings
 from pathlib import Path
 
 import pytest
@@ -295,6 +296,9 @@ def test_a_snapshot_that_one_rank_cannot_take_is_restored_by_none():
                 recovery._loop._engine.policy.snapshots._store.put = lambda *_, **__: Path("/dev/full").write_text("x")
 
     options = under("fsdp2", steps=9)
-    with pytest.raises(UnrecoverableFault, match=r"on rank 1, no snapshot.*before step 3") as stop:
-        fit([FaultInjector([weight_fault(6, rank=0)]), FillDisk(), recovery], **options)
-    expect(set(from_all_ranks(stop.value.checkpoint.name)), {"llmft-last-good-step=3.ckpt"})
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        run = fit([FaultInjector([weight_fault(6, rank=0)]), FillDisk(), recovery], **options)
+    assert_same(run, fit(**under("fsdp2", steps=9)))
+    assert "restored step 3" in recovery.incidents[0].message
+    expect(from_all_ranks(sum("step 3 serves" in str(one.message) for one in told)), [0, 1])

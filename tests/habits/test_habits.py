@@ -14,6 +14,7 @@ from tests.support import events
 
 pytestmark = pytest.mark.usefixtures("logs_in_one_folder")
 RECIPES = int(os.environ.get("LLMFT_RANDOM_RECIPES", 12))
+ONCE_WRONG = (173, 304, 691, 842, 1364, 1985)
 FAULTS = {
     "weight": {"site": "weight", "parameter": "head.weight", "bits": 22},
     "moment": {"site": "optimizer_state", "parameter": "head.weight", "bits": 22},
@@ -59,7 +60,7 @@ def test_a_rollback_is_exact(loop, habit):
     assert damages(loop, habit, faults)
 
 
-@pytest.mark.parametrize("seed", range(RECIPES))
+@pytest.mark.parametrize("seed", sorted({*range(RECIPES), *ONCE_WRONG}))
 def test_a_random_recipe(seed):
     draw = random.Random(seed)
     # Few are refused, or the others would seldom get to the end.

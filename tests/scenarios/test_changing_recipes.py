@@ -1,7 +1,6 @@
 """Recipes whose steps read or change something that the first step did not show."""
 
 import copy
-import itertools
 
 import lightning as L
 import pytest
@@ -110,12 +109,12 @@ def test_a_rollback_through_such_a_past_states_its_doubt():
 def test_an_iterator_is_named():
     class Model(TinyLM):
         def on_train_start(self):
-            self.weights = itertools.count(1)
+            self.weights = iter(range(1, 99))
 
         def loss(self, batch):
             return super().loss(batch) * (next(self.weights) if self.global_step == 3 else 1)
 
-    with pytest.raises(UnrecoverableFault, match="The cause may be weights"):
+    with pytest.raises(UnrecoverableFault, match="the iterator weights"):
         fit([DualRecovery(audit_every=1)], Model, steps=5)
 
 

@@ -19,6 +19,7 @@ from lightning_llmft import (
     FaultInjector,
     FeatureExtractor,
     LLMFTWarning,
+    UnrecoverableFault,
 )
 from tests.support import TinyLM, bits, fit, gradient_fault, loader, make_trainer, same_weights, weight_fault
 
@@ -127,20 +128,24 @@ def test_nothing_is_left_behind():
 
 
 @pytest.mark.parametrize("during_rollback", [False, True])
-def test_an_error_leaves_nothing_behind_and_no_bad_checkpoint(during_rollback, tmp_path, recwarn):
+def test_an_error_leaves_nothing_behind_and_no_bad_checkpoint(during_rollback, tmp_path):
     recovery, model = DualRecovery(snapshot_dir="snapshots"), TinyLM()
 
+    before = {}
+
     def crash(trainer, *_):
-        if trainer.global_step == 3 and recovery.replaying == during_rollback:
+        before.setdefault(trainer.global_step, bits(model.state_dict()))
+        if trainer.global_step == 3 and (recovery.replaying or not during_rollback):
             raise RuntimeError("power cut")
 
     callbacks = [FaultInjector([weight_fault(6)]), recovery, LambdaCallback(on_after_backward=crash)]
-    with pytest.raises(RuntimeError, match="power cut"):
+    with pytest.raises(UnrecoverableFault if during_rollback else RuntimeError, match="power cut"):
         fit([*callbacks, OnExceptionCheckpoint(".")], lambda: model, enable_checkpointing=True)
     assert leftovers(model, model.trainer) == []
     assert list((tmp_path / "snapshots").iterdir()) == []
-    assert (tmp_path / "on_exception.ckpt").exists() != during_rollback
-    assert any("was not written" in str(warning.message) for warning in recwarn) == during_rollback
+    saved, steps = torch.load("on_exception.ckpt", weights_only=True), 0 if during_rollback else 3
+    assert saved["global_step"] == steps
+    assert bits(saved["state_dict"]) == before[steps]
 
 
 def test_callbacks_start_afresh_in_a_new_trainer():

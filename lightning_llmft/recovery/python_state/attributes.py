@@ -141,5 +141,5 @@ class AttributeWatch:
             tables = [table for one in index.modules for table in _hooks_of(one)]
             self._hook_tables = index, tables
         tables = [*self._hook_tables[1], *map(attrgetter("_backward_hooks"), index.parameters)]
-        hooks = (hook for table in filter(None, tables) for hook in table.values())
+        hooks = (getattr(hook, "func", hook) for table in filter(None, tables) for hook in table.values())
         return sum(not getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks)
