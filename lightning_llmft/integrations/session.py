@@ -89,7 +89,7 @@ class Session:
         updates = self._updates = UpdateCheck(loop, sink, verifier, is_on=bool(detector))
         monitor = Monitor(loop, sink, probes, verifier, extractor._history, watch, scorer, self._sampling, updates)
         consensus = Consensus(loop, sink, verifier, monitor, attribution, Replicas(loop, sink, verifier))
-        self._loop, self._probes = loop, probes
+        self._loop, self._probes, self._exits = loop, probes, exits
         # What every ``AlarmPolicy`` is made of.
         self.basis = loop, sink, verifier, health, monitor, consensus, attribution
         self._recovery_notice = f"Recovery is off: {_obstacle(problems)}.", 0
@@ -112,6 +112,7 @@ class Session:
         python_state = PythonState(loop.state, loop.sources, track, loop.collectives.device)
         attributes = AttributeWatch(loop, sink, python_state)
         record = StepLog(loop, verifier, python_state, attributes), python_state, attributes
+        self._exits.callback(record[0].close)
         parts = loop, sink, self._probes, verifier, health, monitor, attribution
         return Executor(*parts, *record, self._updates), *record
 

@@ -1,14 +1,26 @@
 """Recipes that hide a fault, or that would switch a check off."""
 
+import ctypes
+
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 
-from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, Guard, UnrecoverableFault
+from lightning_llmft import (
+    DualRecovery,
+    Fault,
+    FaultDetector,
+    FaultInjector,
+    Guard,
+    UnrecoverableFault,
+    UnsupportedSetup,
+)
+from lightning_llmft.pytorch.devices import Shortages
 from tests.frameworks.loops import start
 from tests.habits.catalogue import DropsNaN, ShrinksNowAndThen
 from tests.habits.recipes import LOOPS, Recipe, damages, differences, final_bits, protect
+from tests.ranks import run_on_ranks
 from tests.support import events, once
 
 pytestmark = pytest.mark.usefixtures("logs_in_one_folder")
@@ -156,7 +168,22 @@ def test_a_step_that_cannot_come_out_the_same_is_kept_and_no_rollback_passes_it(
     outcome = protect(loop, kind, flip, audit_every=1, snapshot_every=50, probation=0)
     assert (outcome.differences, outcome.blamed_steps) == ([], [7])
     assert [event["step"] for event in events() if event["event"] == "not_replayed"] == [5]
+
+
+def count_shortages():
+    shortages = Shortages()
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):  # as PyTorch's C++ raises it
+        ctypes.pythonapi.PyErr_SetString(ctypes.py_object(torch.OutOfMemoryError), b"no room")
+    assert shortages.count == 1
+    shortages.close()
+    LOOPS["lightning"](Recipe, [DualRecovery()])
+    with pytest.raises(UnsupportedSetup):
+        LOOPS["lightning"](Recipe, [DualRecovery(max_host_gb=1e-9)])
     assert "__init__" not in vars(torch.OutOfMemoryError)
+
+
+def test_a_lack_of_memory_is_counted_only_while_a_run_lasts():
+    run_on_ranks(1, count_shortages)  # other tests may have left a guard open
 
 
 @every_loop
