@@ -94,7 +94,7 @@ class Session:
         self.basis = loop, sink, verifier, health, monitor, consensus, attribution
         self._recovery_notice = f"Recovery is off: {_obstacle(problems)}.", 0
         if recovery:
-            policy: AlarmPolicy = self._recovery(recovery, is_drill, exits)
+            policy: AlarmPolicy = self._recovery(recovery, is_drill)
         else:
             policy = (
                 make_policy(self) if make_policy else ReportOnly(*self.basis, bool(detector and detector.stop_on_alarm))
@@ -111,18 +111,19 @@ class Session:
         loop, sink, verifier, health, monitor, _, attribution = self.basis
         python_state = PythonState(loop.state, loop.sources, track, loop.collectives.device)
         attributes = AttributeWatch(loop, sink, python_state)
-        record = StepLog(loop, verifier, python_state, attributes), python_state, attributes
-        self._exits.callback(record[0].close)
+        log = StepLog(loop, verifier, python_state, attributes)
+        self._exits.callback(log.close)  # a run that is refused at its start has no policy to close it
+        record = log, python_state, attributes
         parts = loop, sink, self._probes, verifier, health, monitor, attribution
         return Executor(*parts, *record, self._updates), *record
 
-    def _recovery(self, asked: DualRecoveryPart, is_drill: bool, exits: ExitStack) -> RecoveryPolicy:
+    def _recovery(self, asked: DualRecoveryPart, is_drill: bool) -> RecoveryPolicy:
         loop, sink, verifier, health, monitor, _, attribution = self.basis
         collectives, tolerance = loop.collectives, ReplayTolerance(loop, sink, self._probes.operators)
         executor, log, python_state, attributes = self.executor(asked.track)
         limit = None if asked.max_host_gb is None else int(asked.max_host_gb * 1e9)
         store = collectives.together(functools.partial(open_store, asked.snapshot_dir, limit, collectives.neighbours()))
-        exits.callback(store.close)
+        self._exits.callback(store.close)
         snapshots = Snapshots(loop.state, store, collectives)
         strikes = Strikes(asked.strike_log or loop.root / STRIKE_LOG_NAME, asked.max_strikes, collectives, is_drill)
         size = snapshots.reserve()
@@ -133,7 +134,7 @@ class Session:
             size,
         )
         asked._loop = loop
-        exits.callback(setattr, asked, "_loop", None)
+        self._exits.callback(setattr, asked, "_loop", None)
         repeating = health, monitor, attribution, log, snapshots, executor, tolerance
         updates = UpdateReview(loop, sink, self._updates, tolerance)
         return RecoveryPolicy(
