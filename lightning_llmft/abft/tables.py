@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_llmft.pytorch.products import fp32_precision
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WIDE_TILE = 2048
 # An error that is uniform within ±u has a deviation of u/√3, so this is seven deviations of the worst case.
@@ -44,8 +46,7 @@ def allowance(dtype: torch.dtype, depth: int, width: int) -> Allowance:
 
 def input_rounding(device: torch.device) -> float:
     """Nonzero where fp32 products are allowed to shorten their inputs, as with TF32."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return _MARGIN * 2 * _SHORTENED_INPUTS.get(backend.matmul.fp32_precision, 0.0)
+    return _MARGIN * 2 * _SHORTENED_INPUTS.get(fp32_precision(device), 0.0)
 
 
 @functools.lru_cache(maxsize=256)

@@ -24,6 +24,7 @@ from lightning_llmft.measure.scan import Rows
 from lightning_llmft.measure.stats import Difference
 from lightning_llmft.pytorch import checkpointing
 from lightning_llmft.pytorch.graphs import next_node_number, routes_after_scatter
+from lightning_llmft.pytorch.products import fp32_precision
 
 # Round-off stays within this many times a type's epsilon, and within the floor, since sums cancel.
 _MARGIN, _FLOOR = 8.0, 1e-4
@@ -282,8 +283,7 @@ def _in_order(one: RegionPass) -> list[tuple[int, str | None]]:
 
 def _round_off(first: _First) -> float:
     """By the coarsest type in the region, since noise keeps its size in a cast."""
-    backend = torch.backends.cuda if first.device.type == "cuda" else torch.backends.mkldnn
-    shortened = {"tf32": [torch.float16], "bf16": [torch.bfloat16]}.get(backend.matmul.fp32_precision, [])
+    shortened = {"tf32": [torch.float16], "bf16": [torch.bfloat16]}.get(fp32_precision(first.device), [])
     return _bound(frozenset([*first.dtypes, *shortened]))
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 
 from lightning_llmft.text import times
 
 PRODUCTS = {"forward": "product", "input_grad": "input gradient", "weight_grad": "weight gradient"}
+# Since PyTorch 2.9, whose older getters raise once the newer setters have been used.
+_HAS_PRECISION_BY_BACKEND = hasattr(torch.backends.mkldnn, "matmul")
 
 # By the id of a layer. A tap gets the name of a product and its fresh result, which it may change in place.
 taps: dict[int, Callable[[str, Tensor], None]] = {}
@@ -22,6 +25,16 @@ def is_transposed(module: nn.Module) -> bool:
 
 def is_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def fp32_precision(device: torch.device) -> str:
+    """``tf32`` or ``bf16`` where fp32 products may shorten their inputs to that. Any other word means full width."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    if _HAS_PRECISION_BY_BACKEND:
+        return backend.matmul.fp32_precision
+    if device.type == "cuda":
+        return "tf32" if backend.matmul.allow_tf32 else "ieee"
+    return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
 def described(layer: str, product: str, excess: float) -> str:

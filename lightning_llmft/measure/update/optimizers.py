@@ -16,7 +16,11 @@ from lightning_llmft.pytorch.shards import are_plain, is_distributed, local
 _ELEMENTWISE = ("Adam", "SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 _BY_MATRIX = ("Adafactor", "Muon")
 _PYTORCH = torch.__path__[0] + os.sep
-_NAMES = {inspect.unwrap(getattr(torch.optim, name).step): name for name in (*_ELEMENTWISE, *_BY_MATRIX)}
+_NAMES = {
+    inspect.unwrap(getattr(torch.optim, name).step): name
+    for name in (*_ELEMENTWISE, *_BY_MATRIX)
+    if hasattr(torch.optim, name)  # Muon came with PyTorch 2.9
+}
 
 
 def algorithm_of(optimizer: Optimizer) -> str | None:
