@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
+from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 from lightning_llmft.pytorch.writes import untraced
 
 VOCABULARY, WIDTH = 48, 32
@@ -163,7 +164,7 @@ def make_trainer(callbacks=(), steps=25, **options):
 def fit(callbacks=(), make_model=TinyLM, data=loader, validation=None, ckpt_path=None, **options):
     L.seed_everything(0, verbose=False)
     model, trainer = make_model(), make_trainer(callbacks, **options)
-    trainer.fit(model, data(), validation, ckpt_path=ckpt_path, weights_only=True)
+    fit_without_unpickling(trainer, model, data(), validation, ckpt_path=ckpt_path)
     generators = [torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()]
     return Run(
         model, trainer, generators + torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else generators

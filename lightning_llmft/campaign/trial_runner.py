@@ -20,6 +20,7 @@ from lightning_llmft.campaign.plan import METRIC, Plan, build
 from lightning_llmft.campaign.recipe import Feed, PlainModel, Start, seed_generators
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.lightning.data import BatchDraw
+from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class TrialRunner:
         # A protected run that stops leaves a checkpoint there.
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             trainer = self._trainer(precision, [*recipe, *callbacks], default_root_dir=folder, limit_val_batches=0)
-            trainer.fit(module, **sources, ckpt_path=fork.path if fork else None, weights_only=True)
+            fit_without_unpickling(trainer, module, **sources, ckpt_path=fork.path if fork else None)
 
     def held_out(self, module: LightningModule, precision: str) -> float:
         loaders = [Feed(batches, len(batches), self.plan.seed).loader() for batches in self.batches.held_out]

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.integrations.host import local_folder
+from lightning_llmft.integrations.lightning.private import require_private_names
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.parallelism import Parallelism
@@ -22,6 +23,8 @@ def own_module(trainer: Trainer, name: str = "") -> Any:
 
 
 def require_known_strategy(trainer: Trainer) -> None:
+    """And a Lightning that has all that the adapter uses."""
+    require_private_names(trainer)
     strategies, strategy = own_module(trainer, "strategies"), trainer.strategy
     known = isinstance(strategy, tuple(getattr(strategies, name) for name in _STRATEGIES))
     if not known or isinstance(strategy, strategies.XLAStrategy):

@@ -22,6 +22,7 @@ from lightning_llmft.engine.step import Engine
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
 from lightning_llmft.integrations.lightning.hooks import BATCH_HOOKS, CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
 from lightning_llmft.integrations.lightning.host import LightningHost, on_teardown, own_module, parallelism_of
+from lightning_llmft.integrations.lightning.private import require_closure_names
 from lightning_llmft.integrations.lightning.restarts import Positions, Requeue
 from lightning_llmft.integrations.lightning.state import LightningSources
 from lightning_llmft.integrations.parts import Parts
@@ -81,7 +82,7 @@ class LightningLoop(LightningHost):
             type(part).__module__.startswith(("lightning.", "pytorch_lightning."))
             for part in (trainer.strategy, trainer.precision_plugin)
         )
-        self.is_reexecuting = self._is_observing = False
+        self.is_reexecuting = self._is_observing = self._has_made_closure = False
         self._drop: LossFilter | None = None
         self._between_steps = True
         self._after_backward: AfterBackward
@@ -227,6 +228,9 @@ class LightningLoop(LightningHost):
 
     def _closure(self, make_closure: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
         closure, after_backward = make_closure(kwargs, optimizer, batch_idx), self._after_backward
+        if not self._has_made_closure:
+            require_closure_names(self._trainer, closure)
+            self._has_made_closure = True
         compute, calls = closure.closure, 0
         if self._drop:
             closure._step_fn = functools.partial(_filtered, closure._step_fn, self._drop)

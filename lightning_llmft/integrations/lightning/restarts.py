@@ -36,12 +36,12 @@ class ChosenStart(Callback):
         self._choose = choose
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        def restore(original: Callable[..., None], *_: object) -> None:
+        def restore(original: Callable[..., None], _: object, *args: Any, **kwargs: Any) -> None:
             collectives = collectives_of(trainer)
             chosen = collectives.broadcast(
                 collectives.together(lambda: self._choose() if collectives.rank == 0 else None)
             )
-            original(chosen and str(chosen), weights_only=True)
+            original(chosen and str(chosen), *args, **kwargs)
 
         on_teardown(trainer, wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore))
 
