@@ -27,6 +27,7 @@ from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished, n
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.files.yaml_files import naming_lines
 from lightning_llmft.finetune import CausalLM, TextData
+from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 from lightning_llmft.integrations.lightning.restarts import ChosenStart
 from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
@@ -147,7 +148,7 @@ class _RecipeCLI(LightningCLI):
         start = ChosenStart(functools.partial(_start, self.folder, self.config.ckpt_path, self.config.resume))
         trainer.callbacks.append(start)  # type: ignore[attr-defined]
         try:
-            trainer.fit(self.model, self.datamodule, weights_only=True)
+            fit_without_unpickling(trainer, self.model, self.datamodule)
         except (MisconfigurationException, ValueError, RuntimeError) as error:
             # Lightning checks some settings only once it has the data, and two with a bare error.
             if isinstance(error, MisconfigurationException) or re.search(_LATE_COMPLAINTS, str(error)):

@@ -24,6 +24,7 @@ from lightning_llmft import (
     latest_checkpoint,
 )
 from lightning_llmft.finetune import CausalLM, TextData
+from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 from tests.distributed.strategies import expect
 from tests.ranks import on_ranks, rank, run_on_ranks, world
 from tests.support import bits, from_all_ranks, once
@@ -50,7 +51,7 @@ def train(layout, callbacks=(), ckpt_path=None, **options):
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     options |= {"max_steps": STEPS, "accumulate_grad_batches": 2, "enable_checkpointing": saves, **quiet}
     trainer = Trainer(accelerator="cpu", devices=world(), strategy=strategy, callbacks=list(callbacks), **options)
-    trainer.fit(module, data, ckpt_path=ckpt_path, weights_only=True)
+    fit_without_unpickling(trainer, module, data, ckpt_path=ckpt_path)
     return bits(dict(module.named_parameters()))
 
 

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_llmft import ConfigurationError
 from lightning_llmft.finetune import CausalLM, TextData
+from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def fit(data, steps, name="tiny", ckpt_path=None, callbacks=None, **options):
     torch.manual_seed(0)
     module = CausalLM(name, learning_rate=1e-2, warmup_steps=2, **options)
     extra = {"callbacks": callbacks} if callbacks else {}
-    trainer(max_steps=steps, **extra).fit(module, data, ckpt_path=ckpt_path, weights_only=True)
+    fit_without_unpickling(trainer(max_steps=steps, **extra), module, data, ckpt_path=ckpt_path)
     return module
 
 
@@ -84,7 +85,7 @@ def test_a_resumed_run_ends_with_the_same_bits(data, tmp_path, stop, every_n_tra
 def test_a_checkpoint_rebuilds_its_own_model_and_fits_no_other(data, tmp_path):
     saver = ModelCheckpoint(tmp_path / "checkpoints")
     module = fit(data(), 1, lora_rank=2, callbacks=[saver])
-    assert_same_weights(CausalLM.load_from_checkpoint(saver.best_model_path, weights_only=True), module)
+    assert_same_weights(CausalLM.load_from_checkpoint(saver.best_model_path), module)
     with pytest.raises(ConfigurationError, match="lora_rank 2, not 'tiny' with lora_rank 0"):
         fit(data(), 2, ckpt_path=saver.best_model_path)
 
