@@ -28,6 +28,10 @@ _LAYOUTS = [
     ("instruction", "input", "response"),
     ("instruction", "context", "response"),
 ]
+# The worse answer of a preference pair, and the better one: in TRL, ms-swift, LlamaFactory and OpenAI's format.
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected", "non_preferred_output")
+_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "response_chosen")
+_PROMPTS = ("system", "conversations", "messages", "prompt", "question", "instruction", "input")
 MOST_MIB, MAX_DEPTH = 256, 32
 
 _GAP = re.compile(r"[\s,]*")
@@ -55,6 +59,21 @@ class Row:
     def error(self, cause: str) -> ConfigurationError:
         return ConfigurationError(f"{self.source}, {self.position}: {cause}.")
 
+    def json(self, what: str, text: str) -> Any:
+        """The value of a string in this row that holds JSON."""
+        try:
+            value, end = decode_json(text := text.strip())
+        except ValueError as error:
+            raise self.error(f"in {what}, {error}") from error
+        if end < len(text):
+            raise self.error(f"in {what}, text follows the JSON")
+        return value
+
+
+def is_blank(value: Any) -> bool:
+    """pandas writes a blank as NaN."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
 
 def field_key(name: str) -> str:
     return " ".join(name.split()).casefold()
@@ -73,10 +92,22 @@ def no_layout(keys: Collection[str], fields: Sequence[str] | None) -> str:
     if fields:
         missing = next(name for name in fields if field_key(name) not in keys)
         return f"there is no field {missing!r}{suggestion(field_key(missing), keys)}; the fields are {found}"
+    if any(key in keys for key in REJECTED):
+        return preference_pair(keys)
     return (
         f"the fields are {found}, but text, messages, prompt and response, question and answer, or "
         "instruction and output were expected. Name others with `fields`, as in [body] or [query, reply]"
     )
+
+
+def preference_pair(keys: Collection[str]) -> str:
+    cause = "this is a preference pair, and `llmft fit` does not train on preferences as DPO does"
+    if chosen := [key for key in _CHOSEN if key in keys]:
+        prompts = [key for key in _PROMPTS if key in keys]
+        layout = [*(key for key in prompts if key != "messages" or "prompt" not in keys), chosen[0]]
+    else:  # ms-swift keeps the better answer where any other row does
+        layout = [*next(iter(matching_layouts(keys, None)), ())]
+    return cause + f". To learn the chosen answers alone, set `fields` to [{', '.join(layout)}]" * bool(layout)
 
 
 def json_rows(source: str, text: str) -> Iterator[Row]:
@@ -125,8 +156,21 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-# Numbers stay as written: an answer of 1.50 is the text "1.50".
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_float=str, parse_int=str)
+class _Number(str):
+    """Numbers stay as written: an answer of 1.50 is the text "1.50"."""
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_float=_Number, parse_int=_Number)
+
+
+def with_numbers(value: Any) -> Any:
+    """For what is written as JSON again, such as a tool call's arguments."""
+    if isinstance(value, dict):
+        return {key: with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    # Python refuses to read an integer of thousands of digits.
+    return json.loads(value) if isinstance(value, _Number) and len(value) < 1000 else value
 
 
 def table_rows(source: str, text: str, fields: Sequence[str] | None, notes: list[str]) -> Iterator[Row]:

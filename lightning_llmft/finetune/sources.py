@@ -63,7 +63,14 @@ def _dataset_rows(source: str, subset: str | None, split: str) -> Iterator[Row]:
             "memory. Take a part of it, as in `split: train[:10000]`."
         )
     for number, values in enumerate(table.to_pylist(), 1):
-        yield Row.of(source, f"row {number}", values.items())
+        yield Row.of(source, f"row {number}", _without_padding(values).items())
+
+
+def _without_padding(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls. Within a message, they would be learnt."""
+    if isinstance(value, dict):
+        return {key: _without_padding(one, depth + 1) for key, one in value.items() if one is not None or depth < 2}
+    return [_without_padding(one, depth) for one in value] if isinstance(value, list) else value
 
 
 def _load(source: str, subset: str | None, split: str) -> Any:

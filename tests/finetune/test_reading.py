@@ -108,7 +108,7 @@ BAD_FILES = {
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "half of a character"),
     "mixed.jsonl": (JSONL + '{"text": "a"}', "line 3: plain text and dialogue"),
     "role.jsonl": ('{"messages": [{"role": "robot", "content": "a"}]}', "message 1 has the role 'robot'"),
-    "tool.jsonl": ('{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "tool call"),
+    "tool.jsonl": ('{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "tool call of message 1 has no `name`"),
     "chat.csv": ("messages\nhello\n", "line 2: 'messages' must be a JSON list"),
     "broken.parquet": ("not parquet", "Cannot load the data set"),
 }
