@@ -37,6 +37,7 @@ from lightning_llmft.recovery.python_state.state import PythonState, Sources
 from lightning_llmft.recovery.replay import Replay
 from lightning_llmft.recovery.rollback import Rollback
 from lightning_llmft.recovery.schedule import SnapshotSchedule
+from lightning_llmft.recovery.shares import Shares
 from lightning_llmft.recovery.snapshots import Snapshots
 from lightning_llmft.recovery.step_log import StepLog
 from lightning_llmft.recovery.stores import open_store
@@ -118,19 +119,25 @@ class Session:
         return Executor(*parts, *record, self._updates), *record
 
     def _recovery(self, asked: DualRecoveryPart, is_drill: bool) -> RecoveryPolicy:
-        loop, sink, verifier, health, monitor, _, attribution = self.basis
+        loop, sink, verifier, health, monitor, consensus, attribution = self.basis
         collectives, tolerance = loop.collectives, ReplayTolerance(loop, sink, self._probes.operators)
         executor, log, python_state, attributes = self.executor(asked.track)
         limit = None if asked.max_host_gb is None else int(asked.max_host_gb * 1e9)
         store = collectives.together(functools.partial(open_store, asked.snapshot_dir, limit, collectives.neighbours()))
         self._exits.callback(store.close)
-        snapshots = Snapshots(loop.state, store, collectives)
+        shares = None
+        if loop.parallelism.has_whole_replicas:
+            shares = Shares(
+                collectives, health, lambda name: len(consensus.replicas.group_of(name)) == collectives.size
+            )
+        snapshots = Snapshots(loop.state, store, collectives, shares)
         strikes = Strikes(asked.strike_log or loop.root / STRIKE_LOG_NAME, asked.max_strikes, collectives, is_drill)
         size = snapshots.reserve()
         audits = f", with an audit every {counted(asked.audit_every, 'step')}" if asked.audit_every else ""
+        where = "" if collectives.is_alone else " on each rank" + ", which keeps its share of them" * bool(shares)
         self._recovery_notice = (
             f"Replay and rollback are on{audits}. Snapshots, one every {counted(asked.snapshot_every, 'step')}, "
-            f"need {byte_size(size)} of {store.place}{'' if collectives.is_alone else ' on each rank'}.",
+            f"need {byte_size(size)} of {store.place}{where}.",
             size,
         )
         asked._loop = loop

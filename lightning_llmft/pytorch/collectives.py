@@ -24,7 +24,7 @@ class Place(NamedTuple):
 class Collectives:
     """Every method but ``rank`` and ``size`` is a collective on the default group, and free on one rank.
 
-    Only ``sums`` is cheap enough for a clean step. The others pickle, and serve once something was found.
+    Only ``sums`` is cheap enough for a clean step. Most others pickle, and serve once something was found.
     """
 
     def __init__(self, device: torch.device, size: int = 1) -> None:
@@ -41,6 +41,22 @@ class Collectives:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor)
         return tensor.tolist()
+
+    def maxima(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Of each entry in a table that has one shape on all ranks."""
+        table = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        if rows and not self.is_alone:
+            dist.all_reduce(table, dist.ReduceOp.MAX)
+        return table.tolist()
+
+    def exchange(self, own: torch.Tensor, source: int | None = None) -> torch.Tensor:
+        """Every rank's tensor, stacked. With a ``source``, only that rank's."""
+        if source is not None:
+            dist.broadcast(own, source)
+            return own[None]
+        stacked = own.new_empty(self.size, *own.shape)
+        dist.all_gather(list(stacked), own)
+        return stacked
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""

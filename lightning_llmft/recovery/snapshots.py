@@ -1,9 +1,11 @@
 """Checksummed copies of the training state."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from lightning_llmft.measure.scan import Checksums, checksum, checksums, inner_t
 from lightning_llmft.pytorch.bits import dense_parts
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.shards import local, wrapper_of
+from lightning_llmft.recovery.shares import Held, Share, Shares, Transfer
 from lightning_llmft.recovery.stores import Store
 
 # One to restore, and an older one in case that is damaged. More would retain batches without bound.
@@ -25,11 +28,14 @@ KEPT = 2
 
 @dataclass(eq=False)
 class _Copy:
+    """With a ``share``, the handle and the size are that share's. The checksum is always the whole tensor's."""
+
     handle: Any
     checksum: int
     device: torch.device
     size: int
     distribute: Callable[[Tensor], Tensor]
+    share: Share | None = None
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,14 @@ class Snapshot:
 class Snapshots:
     """The newest two snapshots, oldest first. Tensors that did not change are shared between them.
 
-    Each rank keeps its own shards. Where one rank's copy fails, the others hear of it and act alike.
+    Each rank keeps its own shards, and with ``shares`` only its part of what all ranks hold alike. Where one rank's
+    copy fails, the others hear of it and act alike.
     """
 
-    def __init__(self, state: TrainingState, store: Store, collectives: Collectives) -> None:
+    def __init__(
+        self, state: TrainingState, store: Store, collectives: Collectives, shares: Shares | None = None
+    ) -> None:
+        self._shares = shares
         self._collectives = collectives
         self._state = state
         self._store = store
@@ -68,16 +78,22 @@ class Snapshots:
     def reserve(self) -> int:
         """Checks at the start that the snapshots will fit, and returns their expected size."""
         slots = self._state.slots()
-        trained = [weight for weight in self._state.trained().values() if weight.requires_grad]
-        weights = sum(map(_size, trained))
-        moments = sum(_size(slot.tensor) for slot in slots.values() if slot.kind == "optimizer")
+        sizes = {name: self._kept_size(name, slot.tensor) for name, slot in slots.items()}
+        trained = {name: weight for name, weight in self._state.trained().items() if weight.requires_grad}
+        weights = sum(sizes[name] for name in trained)
+        moments = sum(sizes[name] for name, slot in slots.items() if slot.kind == "optimizer")
         # Optimizers allocate lazily. Until this one has, expect Adam's two moments.
-        coming = 0 if moments else _moments_per_weight(self._state) * weights
-        constant = sum(_size(slot.tensor) for slot in slots.values()) - weights - moments
-        size = constant + KEPT * (weights + moments + coming)
-        on_host = all(weight.is_cpu for weight in trained)
-        self._collectives.together(lambda: self._store.require(size, also_on_host=weights + coming if on_host else 0))
+        coming = 0 if moments else _moments_per_weight(self._state)
+        constant = sum(sizes.values()) - weights - moments
+        size = constant + KEPT * ((1 + coming) * weights + moments)
+        on_host = all(weight.is_cpu for weight in trained.values())
+        growth = (1 + coming) * sum(map(_size, trained.values())) if on_host else 0
+        self._collectives.together(lambda: self._store.require(size, also_on_host=growth))
         return size
+
+    def _kept_size(self, name: str, tensor: Tensor) -> int:
+        part = self._shares.cut(name, tensor) if self._shares else None
+        return _size(tensor if part is None else part)
 
     def take(self, step: int, sums: Checksums, changed_by_passes: Collection[str] | None = None) -> None:
         """Copies the live state, which the caller has verified to have the checksums ``sums``.
@@ -115,17 +131,19 @@ class Snapshots:
     def _copy(self, step: int, sums: Checksums, changed_by_passes: Collection[str] | None = None) -> Snapshot:
         slots = self._state.slots()
         previous = self.kept[-1].copies if self.kept else {}
-        copies = {name: held for name, held in previous.items() if sums.get(name) == held.checksum}
+        copies = {name: held for name, held in previous.items() if self._still_serves(name, held, sums)}
         fresh = {name: slot.tensor for name, slot in slots.items() if name not in copies}
-        self.size = sum(_size(slot.tensor) for slot in slots.values())
+        parts, shares = self._cut(fresh, sums)
+        sizes = {name: _size(parts.get(name, tensor)) for name, tensor in fresh.items()}
+        self.size = sum(sizes.values()) + sum(one.size for one in copies.values())
         held = {id(one): one.size for snapshot in self.kept for one in snapshot.copies.values()}
-        self._store.require(sum(held.values()) + sum(map(_size, fresh.values())))
+        self._store.require(sum(held.values()) + sum(sizes.values()))
         with ExitStack() as undo:
             for name, tensor in fresh.items():
                 still = changed_by_passes is not None and name not in changed_by_passes and slots[name].kind != "buffer"
-                handle = self._store.put(part := local(tensor), overlap=still)
+                handle = self._store.put(part := local(parts.get(name, tensor)), overlap=still)
                 undo.callback(self._store.release, handle)
-                copies[name] = _Copy(handle, sums[name], part.device, _size(tensor), wrapper_of(tensor))
+                copies[name] = _Copy(handle, sums[name], part.device, sizes[name], wrapper_of(tensor), shares.get(name))
             undo.pop_all()
         names = {id(slot.tensor): name for name, slot in slots.items()}
         states = [
@@ -134,6 +152,17 @@ class Snapshots:
         ]
         places = {name: (slot.container, slot.key) for name, slot in slots.items() if slot.kind != "optimizer"}
         return Snapshot(step, copies, places, self._state.latest_index.layout, self._state.buffer_layout(), states)
+
+    def _still_serves(self, name: str, held: _Copy, sums: Checksums) -> bool:
+        """Once the replicas have parted, the other ranks keep no shares of this rank's value."""
+        is_orphan = held.share and self._shares and not self._shares.is_replicated(name)
+        return sums.get(name) == held.checksum and not is_orphan
+
+    def _cut(self, tensors: dict[str, Tensor], sums: Checksums) -> tuple[dict[str, Tensor], dict[str, Share]]:
+        if self._shares is None:
+            return {}, {}
+        parts = {name: part for name, one in tensors.items() if (part := self._shares.cut(name, one)) is not None}
+        return parts, self._shares.describe(parts, tensors, sums) if parts else {}
 
     def drop(self, snapshot: Snapshot) -> None:
         self.kept.remove(snapshot)
@@ -150,15 +179,39 @@ class Snapshots:
         present = self._state.index().layout, self._state.buffer_layout()
         snapshot.layout.restore()
         snapshot.buffers.restore()
-        live = checksums({name: slot.tensor for name, slot in self._state.slots().items()}).result()
-        needed = {name: held for name, held in snapshot.copies.items() if live.get(name) != held.checksum}
+        tensors = {name: slot.tensor for name, slot in self._state.slots().items()}
+        live, copies = checksums(tensors).result(), snapshot.copies
+        needed = [name for name, held in copies.items() if not held.share and live.get(name) != held.checksum]
         self.finish_copies()
-        if damaged := self._collectives.union(name for name, held in needed.items() if not self._is_intact(held)):
+        shared = {
+            name: Held(held.checksum, held.share, held.device, functools.partial(self._store.get, held.handle))
+            for name, held in copies.items()
+            if held.share
+        }
+        transfers, lost = self._shares.plan(shared, tensors, live) if self._shares else ([], [])
+        if damaged := self._collectives.union([*lost, *(name for name in needed if not self._is_intact(copies[name]))]):
             for layout in present:
                 layout.restore()
             return damaged
-        self._put_back(snapshot, needed, lambda slot, saved, held: overwrite(slot, saved, held.device))
+        values = chain(self._gathered(transfers, shared, tensors), self._read(snapshot, needed))
+        self._put_back(snapshot, values, lambda slot, saved, held: overwrite(slot, saved, held.device))
         return []
+
+    def _gathered(
+        self, transfers: list[Transfer], shared: dict[str, Held], tensors: dict[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields only what could not be written in place."""
+        for transfer in transfers:
+            assert self._shares is not None
+            name = transfer.name
+            if (fresh := self._shares.carry(transfer, shared[name], tensors.get(name))) is not None:
+                yield name, fresh
+
+    def _read(self, snapshot: Snapshot, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            saved = self._store.get(snapshot.copies[name].handle)
+            assert saved is not None
+            yield name, saved
 
     def restore_on_host(self) -> Snapshot | None:
         """Moves the run to the newest intact snapshot without a call to the device, so that it can still be saved."""
@@ -176,19 +229,20 @@ class Snapshots:
             if all(self._is_intact(held, host) for held in snapshot.copies.values()):
                 snapshot.layout.restore()
                 snapshot.buffers.restore()
-                self._put_back(snapshot, snapshot.copies, move)
+                self._put_back(snapshot, self._read(snapshot, snapshot.copies), move)
                 return snapshot
         return None
 
     def _put_back(
-        self, snapshot: Snapshot, needed: dict[str, _Copy], write: Callable[[Slot | None, Tensor, _Copy], Tensor]
+        self,
+        snapshot: Snapshot,
+        values: Iterable[tuple[str, Tensor]],
+        write: Callable[[Slot | None, Tensor, _Copy], Tensor],
     ) -> None:
         slots = self._state.slots()
         tensors = {name: slot.tensor for name, slot in slots.items()}
-        for name, held in needed.items():
-            saved = self._store.get(held.handle)
-            assert saved is not None
-            slot = slots.get(name)
+        for name, saved in values:
+            slot, held = slots.get(name), snapshot.copies[name]
             tensor = write(slot, saved, held)
             tensors[name] = tensor if slot and tensor is slot.tensor else held.distribute(tensor)
             if name in snapshot.places:
