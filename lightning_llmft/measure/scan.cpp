@@ -80,10 +80,11 @@ struct View {
 
 // False for what is not an array in the memory of the host or of a CUDA device. One without memory stays empty.
 bool look_at(Handle tensor, View &view) {
-    int32_t layout, code, type, index = HOST;
+    int32_t layout = STRIDED, code, type, index = HOST;
     int64_t dim, offset, bytes, count = 1;
     void *address;
-    if (torch.layout(tensor, &layout) || layout != STRIDED || torch.dtype(tensor, &code) || code >= DTYPE_CODES ||
+    if (torch.layout && torch.layout(tensor, &layout)) return false;  // without that getter, the caller has asked
+    if (layout != STRIDED || torch.dtype(tensor, &code) || code >= DTYPE_CODES ||
         kind_of_code[code] < 0 || torch.device_type(tensor, &type) ||
         (type != CPU && (type != CUDA || torch.device_index(tensor, &index))) || torch.dim(tensor, &dim) ||
         torch.sizes(tensor, &view.sizes) || torch.strides(tensor, &view.strides) ||

@@ -10,8 +10,8 @@ import os
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ KINDS = (torch.int8, torch.int16, torch.int32, torch.int64, *MEASURABLE)
 FIRST_MEASURABLE = KINDS.index(MEASURABLE[0])
 KIND_OF = {dtype: kind for kind, dtype in enumerate(KINDS)}
 KIND_OF |= {torch.bool: 0, torch.uint8: 0, torch.uint16: 1, torch.uint32: 2, torch.uint64: 3}
-_GETTERS = "layout dtype device_type device_index dim storage_offset storage_size sizes strides data_ptr"
+_GETTERS = "dtype device_type device_index dim storage_offset storage_size sizes strides data_ptr"
 _USUAL_DIMENSIONS = 3
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _handle = attrgetter("_cdata")
@@ -58,7 +58,7 @@ def float8_values() -> np.ndarray:
 def library() -> ctypes.CDLL | None:
     try:
         pytorch = ctypes.CDLL(torch._C.__file__)
-        getters = [getattr(pytorch, f"aoti_torch_get_{name}") for name in _GETTERS.split()]
+        getters = [_layout_getter(), *(getattr(pytorch, f"aoti_torch_get_{name}") for name in _GETTERS.split())]
         loaded = cpp.load(Path(__file__).with_name("scan.cpp"))
     except (*cpp.BUILD_ERRORS, AttributeError) as error:
         warnings.warn(
@@ -84,10 +84,23 @@ def library() -> ctypes.CDLL | None:
     return loaded
 
 
+@functools.cache
+def _layout_getter() -> Any:
+    """PyTorch 2.7 has none."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_layout", None)
+
+
+def _are_strided(tensors: Iterable[Tensor | None]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return {torch.strided}.issuperset(map(getattr, tensors, repeat("layout"), repeat(torch.strided)))
+
+
 def describe(
     loaded: ctypes.CDLL, tensors: Sequence[Tensor], partners: Sequence[Tensor | None] | None
 ) -> tuple[np.ndarray, bool] | None:
     """The table, and whether all of it is in host memory. None unless all are arrays on the host or a CUDA device."""
+    if _layout_getter() is None and not _are_strided(chain(tensors, partners or ())):
+        return None
     count, room = len(tensors), _USUAL_DIMENSIONS
     own, others = handles(loaded, tensors), handles(loaded, partners) if partners else None
     while True:
@@ -138,6 +151,8 @@ def scan(loaded: ctypes.CDLL, table: np.ndarray, wanted: Wanted) -> np.ndarray:
 
 
 def peak(loaded: ctypes.CDLL, tensor: Tensor) -> float | None:
+    if _layout_getter() is None and tensor.layout != torch.strided:
+        return None
     found = loaded.llmft_peak(tensor._cdata, threads())
     return None if found < 0 else found
 

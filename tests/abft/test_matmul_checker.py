@@ -1,6 +1,6 @@
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch import callbacks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -131,11 +131,12 @@ def test_a_wrong_product_that_never_reaches_the_gradients_is_transient():
     assert_same(run, fit([], Wasteful, steps=5))
 
 
+@pytest.mark.skipif(not hasattr(callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6")
 def test_averaged_weights_that_are_swapped_out_are_no_fault():
     class Sampling(TinyLM):
         def on_validation_end(self):
             self(sequences(2))
 
     checker, held_out = MatmulChecker(), DataLoader(sequences(8), 8)
-    run = fit([EMAWeightAveraging(decay=0.5), checker], Sampling, validation=held_out, steps=20)
+    run = fit([callbacks.EMAWeightAveraging(decay=0.5), checker], Sampling, validation=held_out, steps=20)
     assert run.trainer.global_step == 20 and not checker.detections

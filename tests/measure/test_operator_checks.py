@@ -60,18 +60,23 @@ def last_bit(result, number):
     flat(result).view(torch.int32 if result.dtype == torch.float32 else torch.int16)[number::97] ^= 1
 
 
+HAS_GROUPS = hasattr(torch, "_grouped_mm")
+
+
 def work(dtype=torch.float32):
     """Products, attention, a norm, experts, and a scatter in place. Returns the loss and the gradients."""
     torch.manual_seed(0)
     x, w, experts = (torch.randn(size).to(dtype).requires_grad_() for size in [(32, 16), (16, 16), (3, 16, 16)])
     heads = F.layer_norm(x @ w, [16]).view(1, 32, 2, 8).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(32, 16)
-    routed = torch._grouped_mm(F.dropout(mixed), experts, torch.tensor([8, 8, 32], dtype=torch.int32))
+    mixed, ends = F.dropout(mixed), torch.tensor([8, 8, 32], dtype=torch.int32)
+    routed = torch._grouped_mm(mixed, experts, ends) if HAS_GROUPS else mixed @ experts[0]
     loss = x.clone().index_add_(0, torch.arange(32) // 2, routed).float().square().mean()
     return bits([loss, torch.autograd.grad(loss, [x, w, experts]), torch.get_rng_state()])
 
 
-OPERATORS = ["mm", "layer_norm", "layer_norm_backward", "attention", "cpu_backward", "grouped_mm", "index_add"]
+OPERATORS = ["mm", "layer_norm", "layer_norm_backward", "attention", "cpu_backward", "index_add"]
+OPERATORS += ["grouped_mm"] * HAS_GROUPS
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -169,6 +174,7 @@ def test_a_scatter_whose_terms_arrive_in_any_order_and_cancel(terms, rows, width
     assert checks.has_varied
 
 
+@pytest.mark.skipif(not HAS_GROUPS, reason="needs a newer PyTorch")
 def test_rows_that_no_expert_writes_may_hold_anything():
     tokens, experts, ends = torch.randn(32, 16), torch.randn(2, 16, 16), torch.tensor([8, 24], dtype=torch.int32)
     with hardware("grouped_mm", lambda result, _: result[24:].fill_(7.0)), checked() as checks:

@@ -178,7 +178,8 @@ def test_tensors_that_are_not_real_arrays(back_end):
     assert checksum(number.conj().imag) == checksum(number.imag)
     quantized = torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8)
     assert row(quantized) == row(quantized.int_repr())
-    assert row(dense.view(torch.float4_e2m1fn_x2)) == (checksum(dense), *NOTHING[1:])
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        assert row(dense.view(torch.float4_e2m1fn_x2)) == (checksum(dense), *NOTHING[1:])
 
 
 @pytest.mark.parametrize("chosen", [slice(1), slice(1, 2), slice(2)], ids=["sparse", "wrapper", "both"])
