@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.bits import dense_parts, raw_bytes
+from lightning_llmft.pytorch.quantised import CODE_BOOK
 from lightning_llmft.pytorch.shards import local
 
 _PIECE_BYTES = 1 << 20
@@ -23,7 +24,9 @@ _ODD_CONSTANTS = (-0x61C8864680B583EB, 0x2545F4914F6CDD1D, -0x40A7B892E31B1A47)
 def digest(trainer: Trainer) -> str:
     """Of the weights, buffers, optimizer tensors and loss scaler."""
     slots = TrainingState(trainer.lightning_module, lambda: trainer.optimizers).slots()
-    sums = sorted((name, stored_checksum(slot.tensor)) for name, slot in slots.items())
+    # Stored digests were made without these.
+    names = (name for name in slots if not (name.startswith(CODE_BOOK) or name.endswith(".SCB")))
+    sums = sorted((name, stored_checksum(slots[name].tensor)) for name in names)
     return xxhash.xxh3_64_hexdigest(repr((sums, trainer.precision_plugin.state_dict())).encode())
 
 

@@ -1,6 +1,7 @@
 """Checksums of the live state, and when they must be taken."""
 
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +9,15 @@ import numpy as np
 
 from lightning_llmft.engine.own_changes import OwnChanges
 from lightning_llmft.engine.write_trace import WriteTrace
+from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.measure.index import TensorIndex, TrainingState
 from lightning_llmft.measure.pending import Pending, ready
 from lightning_llmft.measure.rotation import Rotation, Selection
 from lightning_llmft.measure.scan import Checksums, Rows, Scan, checksums
 from lightning_llmft.measure.stats import Series, Sizes
 from lightning_llmft.pytorch.modules import matching
+from lightning_llmft.pytorch.offloading import offloaded_tensors
+from lightning_llmft.text import counted, listed
 
 _NO_SUMS = Series((), np.zeros(0, np.int64))
 _CHECK, _PEAKS, _CHECK_WITH_PEAKS = Scan(checksums=True), Scan(peaks=True), Scan(checksums=True, peaks=True)
@@ -37,6 +41,7 @@ class StateVerifier:
     Attributes:
         accepted: The state after the last update or edit.
         self_updating: Tensors that the recipe itself changes during a step.
+        coverage: For the start line.
         is_complete: Whether the last scan left nothing out.
         found_late: Tensors whose damage waited for their turn, so that steps have run on it.
         wrong_at_access: Of the last comparison's tensors, those that were wrong before any code asked for them, each
@@ -69,6 +74,16 @@ class StateVerifier:
         # For each tensor that was unverified when code asked for it: its checksums then, and the expected ones.
         self._at_access: dict[str, tuple[Pending[Checksums], Pending[Series]]] = {}
         self.wrong_at_access: Checksums = {}
+        self.coverage = "checksums cover the weights, buffers and optimizer state"
+        if with_checksums and (on_disk := [one.name for one in offloaded_tensors(state.model) if one.store is None]):
+            self.coverage += f", but for {counted(len(on_disk), 'tensor')} on disk"
+            warnings.warn(
+                f"Weights that are offloaded to disk get no checksum and no snapshot, so damage to their files, or to "
+                f"the system's cache of those, is neither found nor repaired: {listed(on_disk)}. Those offloaded to "
+                "host memory are covered.",
+                LLMFTWarning,
+                stacklevel=2,
+            )
 
     # The checksums.
 

@@ -19,6 +19,8 @@ from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.measure.stamps import DictVersions
 from lightning_llmft.pytorch.modules import plain_name
+from lightning_llmft.pytorch.offloading import HOOK, offloaded_tensors
+from lightning_llmft.pytorch.quantised import CODE_BOOK, code_books, is_scale, scales_of
 from lightning_llmft.pytorch.shards import is_distributed, local
 from lightning_llmft.pytorch.writes import Contents, storage_key
 
@@ -77,7 +79,7 @@ class TensorIndex:
         self.frozen = {
             name
             for name, slot in slots.items()
-            if name not in learning and (slot.kind == "parameter" or ".quant_state." in name)
+            if name not in learning and (slot.kind == "parameter" or is_scale(name))
         }
         # Step counters say nothing.
         moments = {name for name, slot in slots.items() if slot.kind == "optimizer" and slot.tensor.dim()}
@@ -101,8 +103,13 @@ class TensorIndex:
         tables = [table for one in self.modules for table in (one._modules, one._parameters, one._buffers)]
         # TorchScript's tables are no dicts, and a lazy parameter comes to life in place.
         self._can_watch = all(isinstance(table, dict) for table in tables) and not any(map(is_lazy, self.parameters))
+        # Offloaded tensors are other objects after every pass, for as long as their hooks stay.
+        passing = {(id(one.table), one.key) for one in offloaded_tensors(self._model)}
         for table in tables if self._can_watch else ():
-            contents.add(table, list(table))
+            contents.add(table, [key for key in table if (id(table), key) not in passing])
+        for module in self.modules:
+            if passing and HOOK in vars(module):
+                contents.add_entries(vars(module), [HOOK])
         known = set(map(id, tables))
         for slot in self.slots.values():
             if slot.kind != "optimizer" and isinstance(slot.container, dict) and id(slot.container) not in known:
@@ -245,14 +252,21 @@ class TrainingState:
                 parameter = names.get(id(owner), owner if isinstance(owner, str) else f"<{id(owner):x}>")
                 for path, container, key, tensor in _tensors_within(entry, "", state, owner):
                     slots[parameter + path + suffix] = Slot("optimizer", tensor, container, key, parameter)
+        for number, books in enumerate(filter(None, map(code_books, self.all_optimizers))):
+            slots |= {f"{CODE_BOOK} {number} ({key})": Slot("buffer", books[key], books, key) for key in books}
         return slots
 
     def model_slots(self) -> dict[str, Slot]:
         """Parameters and buffers, listed afresh. A tied tensor appears once, under its first name."""
         slots: dict[str, Slot] = {}
         seen: set[int] = set()
+        offloaded = {(id(one.table), one.key): one for one in offloaded_tensors(self.model)}
 
         def add(name: str, kind: Any, container: Any, key: Any) -> None:
+            if elsewhere := offloaded.get((id(container), key)):
+                if elsewhere.store is None:
+                    return
+                container, key = elsewhere.store, elsewhere.stored_key
             tensor = container[key]
             if tensor is not None and id(tensor) not in seen and not tensor.is_meta and not is_lazy(tensor):
                 seen.add(id(tensor))
@@ -264,7 +278,7 @@ class TrainingState:
             prefix = plain_name(f"{path}.") if path else ""
             for key in module._parameters.keys():  # noqa: SIM118  (TorchScript's table is not iterable)
                 add(prefix + key, "parameter", module._parameters, key)
-                for suffix, table, entry in _scales_of(module._parameters[key]):
+                for suffix, table, entry in scales_of(module, key):
                     add(f"{prefix}{key}.{suffix}", "buffer", table, entry)
             for key in module._buffers.keys():  # noqa: SIM118
                 add(prefix + key, "buffer", module._buffers, key)
@@ -309,16 +323,6 @@ def _is_optimizer(value: object) -> bool:
 def _roots(optimizers: Sequence[Optimizer], groups: list[Any]) -> list[object]:
     """Loading a state dict replaces these."""
     return [*optimizers, *(one.state for one in optimizers), *groups, *(group["params"] for group in groups)]
-
-
-def _scales_of(weight: object) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """bitsandbytes keeps the scales of a 4-bit weight beside it, and may quantise those in turn."""
-    holder, path = None if type(weight) is nn.Parameter else getattr(weight, "quant_state", None), "quant_state"
-    while holder is not None:
-        yield from (
-            (f"{path}.{key}", vars(holder), key) for key, one in vars(holder).items() if isinstance(one, Tensor)
-        )
-        holder, path = getattr(holder, "state2", None), f"{path}.state2"
 
 
 def _tensors_within(value: Any, path: str, container: Any, key: Any) -> Iterator[tuple[str, Any, Any, Tensor]]:

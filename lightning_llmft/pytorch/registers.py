@@ -41,7 +41,7 @@ def global_generators(devices: set[torch.device]) -> list[Register]:
         Register(np.random.get_state, np.random.set_state),
         generator_register(torch.default_generator),
     ]
-    return registers + [_device_generator(device) for device in devices if device.type != "cpu"]
+    return registers + [_device_generator(device) for device in devices if device.type not in ("cpu", "meta")]
 
 
 def _device_generator(device: torch.device) -> Register:

@@ -372,6 +372,8 @@ def is_followed(value: Any, package: str) -> bool:
     # Steps run again on retained batches, so what loads data must stay where it is.
     if isinstance(value, (type, Enum, nn.Module, Optimizer, DataLoader, Dataset, Sampler, *GENERATORS)):
         return False
+    if package_of(value) == "bitsandbytes":  # a layer's first pass moves its 8-bit weight's scales there for good
+        return False
     own = is_users(type(value)) or (package_of(value) == package and package not in ("torch", "lightning", "builtins"))
     return (
         own or isinstance(value, SimpleNamespace | argparse.Namespace | LRScheduler) or dataclasses.is_dataclass(value)

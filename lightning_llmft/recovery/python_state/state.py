@@ -13,6 +13,7 @@ from torch import nn
 
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.measure.index import TensorIndex, TrainingState
+from lightning_llmft.pytorch.offloading import computing_devices
 from lightning_llmft.pytorch.registers import (
     GENERATORS,
     Register,
@@ -80,9 +81,7 @@ class PythonState:
         self._first_lengths: dict[int, int] = {}
         self._tracked: list[object] = []
         self._registered: list[object] = []
-        # Offloaded weights are not where the pass draws its numbers.
-        devices = {device, *(tensor.device for tensor in (*model.parameters(), *model.buffers()))}
-        self._generators = global_generators(devices)
+        self._generators = global_generators({device, *computing_devices(model, device)})
         self._gradients = existing_gradients(lambda: state.latest_index.parameters)
         self._registers = [*self._generators, training_modes(self._members), self._gradients]
         for item in track:
