@@ -52,7 +52,9 @@ class Census(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._owners = {id(weight): plain_name(name).rpartition(".")[0] for name, weight in model.named_parameters()}
+        # Held, since offloading replaces them, and another tensor could then get the same id.
+        self._weights = list(model.named_parameters())
+        self._owners = {id(weight): plain_name(name).rpartition(".")[0] for name, weight in self._weights}
         self._unchecked: Counter[str] = Counter()
         self.checked = 0
         self.in_checked_layer = False

@@ -18,6 +18,7 @@ from lightning_llmft.abft.roofline import fastest, intensity, measure_roofline
 from lightning_llmft.abft.tables import DTYPES, input_rounding
 from lightning_llmft.errors import LLMFTWarning, UnrecoverableFault
 from lightning_llmft.measure.scan import checksums
+from lightning_llmft.pytorch.offloading import HOOKED_FORWARD
 from lightning_llmft.pytorch.products import is_transposed, taps
 from lightning_llmft.pytorch.writes import version_of
 from lightning_llmft.records import BEYOND_ROUND_OFF
@@ -56,10 +57,21 @@ def follow_optimizers() -> None:
     register_optimizer_step_post_hook(lambda *_: _updates.update(["all"]))
 
 
+def _forward_key(module: nn.Module) -> str:
+    """Within accelerate's hook, the inputs and the weights are on the device that computes."""
+    return HOOKED_FORWARD if HOOKED_FORWARD in vars(module) else "forward"
+
+
+def forward_of(module: nn.Module) -> Any:
+    """What stands in for the method of its class, if anything does."""
+    return vars(module).get(_forward_key(module))
+
+
 def has_own_forward(module: nn.Module) -> bool:
-    """A copy of a protected model has it too, as a partial."""
-    forward = vars(module).get("forward")
-    return forward is None or (isinstance(forward, functools.partial) and forward.func is type(module).forward)
+    """A copy of a protected model has it too, as a partial. accelerate keeps it as a bound method."""
+    forward = forward_of(module)
+    function = forward.func if isinstance(forward, functools.partial) else getattr(forward, "__func__", None)
+    return forward is None or function is type(module).forward
 
 
 class ReplacedForward:
@@ -67,12 +79,14 @@ class ReplacedForward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.__wrapped__ = module.forward  # transformers reads the signature
-        vars(module)["forward"] = self
+        self.__wrapped__ = getattr(module, key := _forward_key(module))  # transformers reads the signature
+        vars(module)[key] = self
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
+        elif vars(self.module).get(HOOKED_FORWARD) is self:
+            vars(self.module)[HOOKED_FORWARD] = self.__wrapped__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (type(self.module).forward, self.module)
@@ -82,6 +96,7 @@ class CheckedLayer(ReplacedForward):
     """Attributes:
     schemes: The one that it uses for each number of rows that it has seen.
     products: How many it has checked.
+    is_offloaded: Whether its weight comes anew for each call. It is checked against that copy, which it must not keep.
     """
 
     def __init__(self, name: str, module: nn.Module, shared: Shared) -> None:
@@ -94,7 +109,7 @@ class CheckedLayer(ReplacedForward):
         self._marks: tuple[object, ...] = ()
         self._by_dtype: dict[torch.dtype, Product] = {}
         self._sums: Any = None
-        self.has_overflowed = self._has_warned = False
+        self.is_offloaded = self.has_overflowed = self._has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():  # compiled after it was protected
@@ -122,6 +137,8 @@ class CheckedLayer(ReplacedForward):
         if (training := self._shared.training) is not None:
             return self._train(x, weight, bias, dtype, rows, training)
         product = self.product(dtype, weight, bias)
+        if self.is_offloaded:
+            self.forget()
         is_plain = not is_autocast and not (
             torch.is_grad_enabled()
             and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
@@ -184,7 +201,7 @@ class CheckedLayer(ReplacedForward):
 
     def _choose(self, product: Product, x: Tensor, rows: int) -> str:
         scheme = self._shared.scheme
-        if scheme == "global" or not product.can_fuse(rows):
+        if scheme == "global" or self.is_offloaded or not product.can_fuse(rows):
             scheme = "global"
         elif scheme == "auto":
             share = intensity(rows, product.count, product.depth, product.dtype)

@@ -10,16 +10,25 @@ from torch import Tensor, nn
 
 from lightning_llmft.abft.census import Census
 from lightning_llmft.abft.findings import Detection, Unread
-from lightning_llmft.abft.layer import CheckedLayer, ReplacedForward, Shared, follow_optimizers, has_own_forward
+from lightning_llmft.abft.layer import (
+    CheckedLayer,
+    ReplacedForward,
+    Shared,
+    follow_optimizers,
+    forward_of,
+    has_own_forward,
+)
 from lightning_llmft.abft.tables import DTYPES
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.pytorch.modules import compiled_modules, plain_name
+from lightning_llmft.pytorch.offloading import computing_devices, offloaded_tensors
 from lightning_llmft.pytorch.products import call_their_taps, described, is_product
 from lightning_llmft.pytorch.shards import is_distributed
 from lightning_llmft.text import counted, listed, say
 
 SCHEMES = ("auto", "global", "fused")
+_CPU = torch.device("cpu")
 # Caches that only append, or write each position once. Others roll or overwrite what they hold.
 _REWINDABLE_CACHES = ("DynamicCache", "StaticCache", "EncoderDecoderCache")
 _REWINDABLE = (*_REWINDABLE_CACHES, "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer")
@@ -68,7 +77,7 @@ class Protection:
         self._shared = Shared(scheme, tune, self._record)
         self.detections: list[Detection] = [] if detections is None else detections
         self.unchecked: dict[str, float] = {}
-        if any(isinstance(vars(module).get("forward"), CheckedLayer) for module in model.modules()):
+        if any(isinstance(forward_of(module), CheckedLayer) for module in model.modules()):
             raise ConfigurationError("This model's products are checked already. Call `remove()` on that handle first.")
         chosen, self._skipped = _layers_of(model)
         if not chosen:
@@ -86,13 +95,14 @@ class Protection:
             and not compiled_modules(module)
         ]
         # A CPU has no queue to wait for, so there each product is judged, and repaired, at once.
-        self._defers = any(not layer.module.weight.is_cpu for layer in self._layers)
+        self._defers = self._find_devices()
 
     def refresh(self) -> None:
         """Takes the model as it is now for right: after writes through ``.data``, or after layers were added."""
         added = _layers_of(self._model)[0] if self._layers else {}
         self._layers += [CheckedLayer(name, module, self._shared) for name, module in added.items()]
         call_their_taps.update(added.values())
+        self._defers = self._find_devices() or self._defers
         self._forget()
         for layer in self._layers:
             weight: Any = layer.module.weight
@@ -125,7 +135,7 @@ class Protection:
         if not self._defers or self._shared.training is not None or has_company or not can_rewind(arguments):
             return run()
         state, unread = self._shared.state, Unread()
-        rewind, state.unread = remember(arguments, self._device()), unread
+        rewind, state.unread = remember(arguments, self._devices), unread
         try:
             output = run()
         finally:
@@ -149,12 +159,17 @@ class Protection:
             place = f"rank {self._rank}: " if self._rank else ""
             self._say(f"{place}{described(found.layer, found.product, found.excess)}. It was computed again.")
 
-    def _device(self) -> torch.device:
-        return next(self._layers[0].module.parameters()).device
+    def _find_devices(self) -> bool:
+        """Returns whether any is an accelerator."""
+        self._devices = computing_devices(self._model, _CPU) - {_CPU}
+        offloaded = {id(one.table) for one in offloaded_tensors(self._model)}
+        for layer in self._layers:
+            layer.is_offloaded = id(layer.module._parameters) in offloaded
+        return bool(self._devices)
 
     def _with_census(self, module: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> Any:
         self._has_census = True
-        self._defers = self._defers or any(not layer.module.weight.is_cpu for layer in self._layers)
+        self._defers = self._find_devices() or self._defers
         # Being watched takes nn.MultiheadAttention off its fast path, whose bits are the ones to keep.
         apart = any(isinstance(inner, nn.MultiheadAttention) and not inner.training for inner in module.modules())
         if apart and (any(inner.training for inner in module.modules()) or not can_rewind(arguments)):
@@ -166,7 +181,7 @@ class Protection:
         with ExitStack() as exits:
             exits.callback(setattr, self._shared, "census", None)
             if apart:
-                exits.callback(remember(arguments, self._device()))
+                exits.callback(remember(arguments, self._devices))
             with census:
                 output = self._outermost(module, run, arguments)
         self.unchecked.update(census.shares())
@@ -182,6 +197,8 @@ class Protection:
 
     def _summary(self, share: str, unchecked: list[str]) -> str:
         text = f"checksums cover {counted(len(self._layers), 'layer')}, with {share}."
+        if offloaded := sum(layer.is_offloaded for layer in self._layers):
+            text += f" The weights of {offloaded:,} are offloaded, and are taken for right as they are loaded."
         return f"{text} Unchecked: {listed(unchecked, 5)}." if unchecked else text
 
 
@@ -233,17 +250,19 @@ def can_rewind(arguments: Iterable[Any]) -> bool:
     return all(type(holder).__name__ in _REWINDABLE for argument in arguments for holder in _holders(argument))
 
 
-def remember(arguments: Iterable[Any], device: torch.device) -> Callable[[], None]:
+def remember(arguments: Iterable[Any], devices: Iterable[torch.device]) -> Callable[[], None]:
     """A cache that grows replaces its tensors, and one of fixed size writes the same places again."""
-    backend = None if device.type == "cpu" else torch.get_device_module(device)
-    generators = torch.get_rng_state(), backend and backend.get_rng_state(device)
+    on_host, generators = (
+        torch.get_rng_state(),
+        {one: torch.get_device_module(one).get_rng_state(one) for one in devices},
+    )
     holders = [holder for argument in arguments for holder in _holders(argument)]
     saved = [{key: _kept(value) for key, value in vars(holder).items()} for holder in holders]
 
     def rewind() -> None:
-        torch.set_rng_state(generators[0])
-        if backend:
-            backend.set_rng_state(generators[1], device)
+        torch.set_rng_state(on_host)
+        for device, state in generators.items():
+            torch.get_device_module(device).set_rng_state(state, device)
         for holder, entries in zip(holders, saved, strict=True):
             vars(holder).clear()
             vars(holder).update({key: restore() for key, restore in entries.items()})
