@@ -81,7 +81,8 @@ class Incident:
         message: The line that was printed.
         seconds: Time spent on the verdict and the repair.
         host: Where ``rank`` runs.
-        device: Its device: a GPU's UUID, or ``cpu`` with its number among the host's ranks.
+        device: The one that erred: a GPU's UUID, or ``cpu`` with its number among the host's ranks. Where the
+            evidence does not say which of a process's devices that was, all of them, with ``|`` between.
         evidence: ``proof``, ``suspicion`` or ``none``; ``None`` in the records of release 0.2.0.
     """
 

@@ -1,16 +1,24 @@
-"""Which rank a fault struck. Naming none is better than naming a healthy one."""
+"""Which rank a fault struck, and which of its devices. Naming none is better than naming a healthy one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from lightning_llmft.engine.ports import Loop
+from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.collectives import Place
+from lightning_llmft.pytorch.devices import name_of
+from lightning_llmft.pytorch.offloading import computing_devices
+from lightning_llmft.records import Mismatch
 
 # A value that is off by this factor was struck, or comes straight from one that was.
 _GROSS = 2.0
+# Between the devices of a place, where the evidence does not say which of them erred.
+_OR = "|"
 
 
 class _Difference(NamedTuple):
@@ -23,12 +31,22 @@ class _Difference(NamedTuple):
 
 
 class FaultAttribution:
-    """Keeps the first evidence since the last verdict, since later evidence shows a fault that has spread."""
+    """Keeps the first evidence since the last verdict, since later evidence shows a fault that has spread.
+
+    Attributes:
+        wrongly_updated, mismatches: What this rank brought to the last meeting.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._collectives = loop, loop.collectives
         self._damaged: dict[str, list[int]] = {}
         self._differing: list[int] = []
+        self.wrongly_updated: Sequence[str] = ()
+        self.mismatches: Sequence[Mismatch] = ()
+        self._operators: set[torch.device] = set()
+
+    def note_operators(self, results: Iterable[WrongResult]) -> None:
+        self._operators = {result.device for result in results}
 
     def note_damage(self, ranks_by_name: dict[str, list[int]]) -> None:
         self._damaged = ranks_by_name | self._damaged
@@ -69,8 +87,46 @@ class FaultAttribution:
         damaged = {rank for name, ranks in self._damaged.items() if name not in excused for rank in ranks}
         return [0] if self._collectives.is_alone else sorted(damaged) or self._differing
 
+    def places(self, innocent: Iterable[str] = (), *, of_operators: bool = False) -> list[Place]:
+        """For each rank, where the fault was if it was that rank's. A collective."""
+        collectives = self._collectives
+        computing = computing_devices(self._loop.state.model, collectives.device)
+        devices = (self._operators if of_operators else self._shown_to_err(computing, set(innocent))) or computing
+        host, own = collectives.places()[collectives.rank]
+        names = sorted(own if device == collectives.device else name_of(device) for device in devices)
+        return collectives.gather(Place(host, _OR.join(names)))
+
+    def _shown_to_err(self, computing: set[torch.device], innocent: set[str]) -> set[torch.device]:
+        rank = self._collectives.rank
+        if damaged := [name for name, ranks in self._damaged.items() if rank in ranks and name not in innocent]:
+            return self._devices_of(damaged)
+        if updated := self._devices_of(self.wrongly_updated):
+            return updated & computing or updated  # step counters lie on the host
+        # Later products may be wrong because the first was. An offloaded weight is multiplied elsewhere.
+        return self._devices_of([f"{one.layer}.weight".lstrip(".") for one in self.mismatches[:1]]) & computing
+
+    def _devices_of(self, names: Sequence[str]) -> set[torch.device]:
+        """Empty unless all are known."""
+        index = self._loop.state.latest_index
+        if not index.slots.keys() >= set(names):
+            return set()
+        slots = (index.slots[name] for name in names)
+        # A paged tensor claims to be on the CPU.
+        homes = (index.slots.get(one.owner or "", one) if getattr(one.tensor, "is_paged", 0) else one for one in slots)
+        return {slot.tensor.device for slot in homes}
+
     def clear(self) -> None:
-        self._damaged, self._differing = {}, []
+        self._damaged, self._differing, self._operators = {}, [], set()
+        self.wrongly_updated, self.mismatches = (), ()
+
+
+def is_one_device(place: Place) -> bool:
+    return _OR not in place.device
+
+
+def described(place: Place, rank: int) -> str:
+    which = "device" if is_one_device(place) else "one of the devices"
+    return f"host {place.host}, rank {rank}, {which} {place.device.replace(_OR, ', ')}"
 
 
 def by_name(names_by_rank: list[list[str]]) -> dict[str, list[int]]:

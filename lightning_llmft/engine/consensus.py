@@ -137,6 +137,8 @@ class Consensus:
             alarm = monitor.suspect_reduced(self._loop.step, stats)
         changed, self.damage = list(dict.fromkeys(self.damage + (attempt.changed if attempt else []))), []
         late, wrong, events = monitor.late_alarm(), monitor.wrong_results(), monitor.take_events()
+        self._attribution.wrongly_updated = monitor.wrongly_updated() if late and late.kind == "update" else ()
+        self._attribution.mismatches = stats.mismatches if stats and not late else ()
         is_void = bool(stats and stats.differences and stats.checkpoint_error)
         is_near = bool(stats) and monitor.is_near_miss
         own = _Tally(

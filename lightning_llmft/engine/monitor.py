@@ -221,6 +221,9 @@ class Monitor:
             self._jump, self._find_jump = self._find_jump(), None
         return self._updates.alarm() or self._jump or self._rise
 
+    def wrongly_updated(self) -> list[str]:
+        return failure.result.wrong if (failure := self._updates.failure) else []
+
     def dismiss(self, late: Alarm) -> None:
         if late.kind == "update":
             if late.rank in (None, self._loop.collectives.rank):  # another rank's waits for the next meeting

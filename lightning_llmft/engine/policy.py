@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.attribution import FaultAttribution, described
 from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.consensus import Consensus, Findings
 from lightning_llmft.engine.events import SelfUpdating, Stop
@@ -19,6 +19,7 @@ from lightning_llmft.errors import UnrecoverableFault, UnrepeatableStep
 from lightning_llmft.io.phases import phase
 from lightning_llmft.measure.copies import TensorCopies
 from lightning_llmft.measure.stats import StepStats
+from lightning_llmft.pytorch.offloading import computing_devices
 from lightning_llmft.pytorch.registers import global_generators
 from lightning_llmft.records import Alarm
 from lightning_llmft.text import listed
@@ -132,10 +133,13 @@ class AlarmPolicy(ABC):
     def _operator_alarms(self, findings: Findings) -> dict[int, Alarm]:
         """By rank. They name the device, since nothing else can have done that."""
         collectives, alarms = self._loop.collectives, {}
-        places = collectives.places() if findings.wrong_results else []
+        if not findings.wrong_results:
+            return {}
+        self._attribution.note_operators(findings.wrong_results.get(collectives.rank, ()))
+        places = self._attribution.places(of_operators=True)
         for rank, results in findings.wrong_results.items():
             alarm = operator_alarm(self._loop.step, results)
-            where = f"on host {places[rank].host}, rank {rank}, device {places[rank].device}"
+            where = f"on {described(places[rank], rank)}"
             alarms[rank] = replace(
                 alarm, reason=f"{where}, {alarm.reason}", rank=None if collectives.is_alone else rank
             )
@@ -195,7 +199,7 @@ class ReportOnly(AlarmPolicy):
         if self._first_step:
             names = {name for name, slot in state.slots().items() if slot.kind == "buffer"}
         copies = TensorCopies(state, names, on_host=False)
-        devices = {self._loop.collectives.device}
+        devices = {device := self._loop.collectives.device, *computing_devices(state.model, device)}
         generators = [(register, register.read()) for register in global_generators(devices)]
 
         def rewind() -> None:

@@ -34,6 +34,7 @@ class WrongResult(NamedTuple):
     elements: int
     error: float
     is_settled: bool
+    device: torch.device
 
     def __str__(self) -> str:
         shape, direction = "×".join(map(str, self.shape)) or "scalar", "backward" if self.is_backward else "forward"
@@ -206,7 +207,8 @@ class OperatorChecks:
         if len(self.wrong) < _MOST_KEPT or not is_settled:
             is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
             elements, error = int(wrong.sum(1).max()), spread.largest_error(wrong) if wrong.any() else math.inf
-            self.wrong.append(WrongResult(operator.name, tuple(result.shape), is_backward, elements, error, is_settled))
+            shape, device = tuple(result.shape), result.device
+            self.wrong.append(WrongResult(operator.name, shape, is_backward, elements, error, is_settled, device))
 
 
 def _nothing() -> None:

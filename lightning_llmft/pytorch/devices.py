@@ -1,9 +1,14 @@
-"""What an error says about a device."""
+"""A device's lasting name, and what an error says about it."""
 
 import gc
 from typing import ClassVar
 
 import torch
+
+
+def name_of(device: torch.device) -> str:
+    """A GPU's index need not outlast a restart."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else str(device)
 
 
 def is_lost(device: torch.device) -> bool:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 
-from lightning_llmft.engine.attribution import FaultAttribution
+from lightning_llmft.engine.attribution import FaultAttribution, described, is_one_device
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.records import Action, Grade, Incident, Verdict
@@ -21,7 +21,9 @@ class Incidents:
     _strikes: Strikes
 
     def __post_init__(self) -> None:
-        self._places = self._collectives.places()
+        # One process with one device need not say where a fault was.
+        places = self._attribution.places()
+        self._only_place = places if self._collectives.is_alone and is_one_device(places[0]) else None
         self._started = time.perf_counter()
         self.count = 0
 
@@ -40,6 +42,7 @@ class Incidents:
     ) -> Incident:
         """``blamed`` overrides the other evidence on who is at fault. A fault starts ``probation`` steps of it."""
         collectives = self._collectives
+        everywhere = self._attribution.places(self._verifier.self_updating, of_operators=blamed is not None)
         if blamed is None:
             blamed = self._attribution.peek(self._verifier.self_updating)
             self._attribution.clear()
@@ -48,24 +51,20 @@ class Incidents:
             collectives.is_alone or len(blamed) < collectives.size
         )
         ranks = blamed if is_known else []
-        places = [self._places[rank] for rank in ranks]
+        places = [everywhere[rank] for rank in ranks]
         count = max((self._strikes.count(place) + 1 for place in places), default=0)
         if self._strikes.limit is not None and count > self._strikes.limit:
             evidence = replace(evidence, strikes=count)
         verdict, action = decide(evidence)
         seconds, self._started = time.perf_counter() - self._started, time.perf_counter()
-        where = listed(
-            (
-                f"host {place.host}, rank {rank}, device {place.device}"
-                for rank, place in zip(ranks, places, strict=True)
-            ),
-            separator="; ",
-        )
+        where = listed(map(described, places, ranks), separator="; ")
         message = f"step {step}: {reason}. " + _explained(evidence, outcome, seconds, where, unregistered)
-        if verdict in (Verdict.TRANSIENT, Verdict.CORRUPT_STATE) and not collectives.is_alone:
+        if verdict in (Verdict.TRANSIENT, Verdict.CORRUPT_STATE) and places != self._only_place:
             message += f" At fault: {where}." if ranks else " The evidence points to no single rank."
         if count > 1 and not evidence.strikes:
-            message += f" That makes {count:,} faults on this device."
+            message += (
+                f" That makes {count:,} faults on {'this device' if all(map(is_one_device, places)) else 'these'}."
+            )
         is_proof = grade(evidence) == Grade.PROOF
         if is_proof and action != Action.STOP and any(map(self._strikes.is_last_chance, places)):
             message += f" After repeated proof it is on the exclude list{'' if len(ranks) > 1 else ': ' + where}."
