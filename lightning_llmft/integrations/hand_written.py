@@ -10,7 +10,7 @@ from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.closures import Bindings
 from lightning_llmft.integrations.runtimes import Runtime
 from lightning_llmft.integrations.stepped import SteppedLoop
-from lightning_llmft.integrations.support import refusal
+from lightning_llmft.integrations.support import common_problems, refusal
 from lightning_llmft.io.phases import switch_to
 from lightning_llmft.measure.gradients import GradientWatch
 from lightning_llmft.pytorch.bits import real_values
@@ -29,6 +29,8 @@ class HandWrittenLoop(SteppedLoop):
     """Attributes:
     grad_norm: Of the latest step, before clipping.
     """
+
+    _prepares_at_verdict = True
 
     def __init__(
         self, runtime: Runtime, step: int, max_grad_norm: float | None, before_update: Callable[[], object] | None
@@ -66,9 +68,15 @@ class HandWrittenLoop(SteppedLoop):
         one = self.new_pass(run, closes_window=sync)
         if self.recovers:
             one.bindings = Bindings(compute_loss)
-            if one.opens_window and self._starts_with_gradients(left_out_update):
+            if one.opens_window and not self._zero and self._starts_with_gradients(left_out_update):
                 raise refusal([_UNANNOUNCED_ACCUMULATION])
-        return self.run_live(one, (args, kwargs))
+        output = self.run_live(one, (args, kwargs))
+        if self.parallelism.deepspeed and one.updates and self._max_grad_norm is not None:
+            self.grad_norm = self._runtime.clip(self._max_grad_norm, self.parallelism)  # its update has measured it
+        return output
+
+    def recovery_problems(self) -> list[str]:
+        return common_problems(self.state, self.parallelism, rewinds_deepspeed=self._runtime.steps_deepspeed)
 
     def _starts_with_gradients(self, left_out_update: bool) -> bool:
         gradients = self.state.gradients()

@@ -52,6 +52,8 @@ class Keeper(Protocol):
 
 class Runtime:
     scaler: Any
+    # Whether `backward` takes DeepSpeed's update.
+    steps_deepspeed = False
 
     def __init__(
         self,
@@ -155,6 +157,8 @@ def load_from_folder(folder: Path, keeper: Keeper, collectives: Collectives) -> 
 
 
 class AccelerateRuntime(Runtime):
+    steps_deepspeed = True
+
     def __init__(
         self, accelerator: Any, model: nn.Module, optimizers: Sequence[Any], schedulers: Sequence[Any], folder: object
     ) -> None:

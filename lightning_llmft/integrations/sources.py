@@ -51,20 +51,28 @@ def common_registers(parallelism: Parallelism, scaler: Any) -> list[Register]:
 
 
 def common_followed_tables(state: TrainingState) -> list[Table]:
+    # ZeRO 3 leaves the optimizer's own groups without weights, and the state lists another.
+    groups = (*state.parameter_groups(), *(group for one in state.all_optimizers for group in one.param_groups))
     save_value = Table.of("", state.model).save
     return [
-        *(Table("group", group, save_value, frozenset({"params"})) for group in state.parameter_groups()),
+        *(
+            Table("group", group, save_value, frozenset({"params"}))
+            for group in {id(one): one for one in groups}.values()
+        ),
         *(Table.of("metric", one, _METRIC_INTERNALS) for one in state.latest_index.metrics),
     ]
 
 
 def common_searched_tables(
-    state: TrainingState, parallelism: Parallelism, root_internals: frozenset[str] = MODULE_INTERNALS
+    state: TrainingState,
+    parallelism: Parallelism,
+    root_internals: frozenset[str] = MODULE_INTERNALS,
+    internals: frozenset[str] = MODULE_INTERNALS,
 ) -> list[Table]:
     managed = parallelism.managed_attributes()
 
     def table(name: str, module: nn.Module) -> Table:
-        ignored = MODULE_INTERNALS if name else root_internals
+        ignored = internals if name else root_internals
         return Table.of(plain_name(name), module, ignored | managed[id(module)] if id(module) in managed else ignored)
 
     return [

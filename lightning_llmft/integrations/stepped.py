@@ -21,6 +21,7 @@ from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.faults.injection import Injection
 from lightning_llmft.integrations import sources
 from lightning_llmft.integrations.closures import Bindings
+from lightning_llmft.integrations.held_update import HeldUpdate
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.run_state import loss_scale, training_state
 from lightning_llmft.integrations.signals import USER_SIGNALS, HeldSignals
@@ -45,6 +46,7 @@ class Pass:
         run: Forward and backward. It hands its loss to ``SteppedLoop.loss``.
         bindings: The loop's variables that ``run`` reads, which get their values back when it runs again.
         updates: The optimizers that stepped after it, each with what the loop had just set in any parameter group.
+        is_skipped: Whether its step's verdict was against an update.
     """
 
     run: Callable[[Any], Any]
@@ -53,10 +55,14 @@ class Pass:
     autocast: tuple[bool, torch.dtype]
     bindings: Bindings | None = None
     updates: list[tuple[Any, list[dict[str, Any]]]] = field(default_factory=list)
+    is_skipped: bool = False
 
 
 class SteppedLoop:
     """Subclasses add a framework. It works with an engine, an injection, both or neither."""
+
+    # Whether `_prepare_update` comes straight after the verdict, and so before DeepSpeed's update too.
+    _prepares_at_verdict = False
 
     def __init__(
         self,
@@ -90,6 +96,7 @@ class SteppedLoop:
         self._waiting: list[Any] = []
         self._skips, self._has_reduced = False, True
         self._settings: list[dict[str, Any]] = []
+        self._zero: HeldUpdate | None = None
 
     def install(self, exits: ExitStack) -> None:
         for updater in self._updaters():
@@ -98,6 +105,8 @@ class SteppedLoop:
 
     def attach(self, engine: Engine, exits: ExitStack) -> None:
         self.engine = engine
+        if self.parallelism.deepspeed and self.recovers:
+            self._zero = HeldUpdate(self.parallelism.deepspeed)
         exits.callback(setattr, self, "engine", None)
 
     @property
@@ -105,7 +114,7 @@ class SteppedLoop:
         return self.engine is not None and self.engine.policy.recovers
 
     def recovery_problems(self) -> list[str]:
-        return common_problems(self.state, self.parallelism)
+        return common_problems(self.state, self.parallelism, rewinds_deepspeed=True)
 
     # The live run.
 
@@ -126,6 +135,8 @@ class SteppedLoop:
             self.engine.begin_micro_batch(batch, label, adds_to_gradients=not one.opens_window, context=one)
         self._position = 0 if one.closes_window else self._position + 1
         self._unjudged, self._has_reduced = one, self.parallelism.will_reduce
+        self._settle()
+        holds_update = bool(self._zero and self.recovers)
         try:
             self._pass(one, batch)
         except Exception as error:
@@ -133,27 +144,39 @@ class SteppedLoop:
             if (
                 is_judged
                 or not self.engine
+                or holds_update  # DeepSpeed's buckets may be half full
                 or (goes_ahead := self.engine.after_error(error, one.closes_window)) is None
             ):
                 raise
             self._await_update(one, goes_ahead)
         self._judge()
+        output = self._output
         if not one.closes_window:
             self._end_micro_batch(ends_step=False)
-        output, self._output, self.loss = self._output, None, None
+        elif holds_update:
+            self.parallelism.deepspeed.step()
+        # A rollback may have made it again meanwhile.
+        output, self._output, self.loss = output if self._output is None else self._output, None, None
         return output
 
     def verify(self) -> bool:
         """Before the state leaves the loop. Returns whether it is good. Every rank must call it."""
         if not self.is_reexecuting:
             self._end_unfinished_step()
-        return self.engine is None or self.engine.verify(user_code_follows=True)
+        is_good = self.engine is None or self.engine.verify(user_code_follows=True)
+        self._settle()
+        return is_good
+
+    def _settle(self) -> None:
+        if self._zero and not self.is_reexecuting:
+            self._zero.settle()
 
     def _pass(self, one: Pass, batch: Any) -> None:
         if self.injection:
             self.injection.begin_pass()
         self.loss = None
-        self._output = one.run(batch)
+        with self._zero.in_pass(one.closes_window) if self._zero and self.recovers else nullcontext():
+            self._output = one.run(batch)
         if self.injection:
             self.injection.end_pass()
 
@@ -180,6 +203,9 @@ class SteppedLoop:
         if hasattr(updater, "_is_overflow"):  # Accelerate's `optimizer_step_was_skipped`
             updater._is_overflow = self._skips
         if self._skips:
+            one.is_skipped = True
+            if self._zero:
+                self._zero.rewinder.skip_update()
             if self._scaler is not None and self._scaler.is_enabled():
                 self._scaler._per_optimizer_states.clear()  # it may have unscaled, and expects an update
         else:
@@ -200,7 +226,7 @@ class SteppedLoop:
             try:
                 return update()
             except Exception as error:
-                if not (self.engine and self.engine.retry_update(error)):
+                if self._zero or not (self.engine and self.engine.retry_update(error)):
                     raise
                 return None
             finally:
@@ -243,6 +269,7 @@ class SteppedLoop:
         self._rest()
 
     def _rest(self) -> None:
+        self._settle()
         if self.injection:
             self.injection.disarm()
         self._signals.deliver()
@@ -264,7 +291,9 @@ class SteppedLoop:
                 self.injection.disarm()
 
     def run(self, batch: Any, context: Pass, after_backward: AfterBackward, drop: LossFilter | None = None) -> None:
-        if context.opens_window:
+        if self._zero:
+            self._zero.before_repeat(opens_window=context.opens_window, is_skipped=context.is_skipped)
+        elif context.opens_window:
             # The Python state has brought back which gradients existed.
             for gradient in self.state.gradients().values():
                 gradient.detach().zero_()
@@ -277,7 +306,7 @@ class SteppedLoop:
                 self.drop = None
         torch.clear_autocast_cache()
         if after_backward(self.loss, context.closes_window) and context.closes_window:
-            if context.updates:
+            if context.updates and (self._prepares_at_verdict or not self._zero):
                 self._prepare_update()
             for optimizer, settings in context.updates:
                 self._repeat_update(optimizer, settings)
@@ -312,6 +341,7 @@ class SteppedLoop:
             # Whole, and at each micro-batch, since a loop may step one between two optimizers.
             *map(sources.whole, self._schedulers()),
             *sources.common_registers(self.parallelism, self._scaler),
+            *(self._zero.rewinder.registers() if self._zero else ()),
         ]
 
     def followed_tables(self) -> list[Table]:
@@ -321,6 +351,8 @@ class SteppedLoop:
         return []
 
     def searched_tables(self) -> list[Table]:
+        if self._zero:
+            return self._zero.searched_tables(self.state, self.parallelism)
         return sources.common_searched_tables(self.state, self.parallelism)
 
     # The callbacks' `Host`.

@@ -6,17 +6,18 @@ from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
 from lightning_llmft.errors import UnsupportedSetup
+from lightning_llmft.integrations import deepspeed
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.parallelism import Parallelism
 
 
-def common_problems(state: TrainingState, parallelism: Parallelism) -> list[str]:
-    if parallelism.deepspeed:
+def common_problems(state: TrainingState, parallelism: Parallelism, *, rewinds_deepspeed: bool = False) -> list[str]:
+    if parallelism.deepspeed and not rewinds_deepspeed:
         return [
-            "DeepSpeed, whose ZeRO buffers keep part of a pass that is run again: shard with FSDP2 instead "
-            "(ModelParallelStrategy in Lightning and Fabric, `fsdp_version: 2` in Accelerate and transformers)"
+            "Lightning's DeepSpeedStrategy: shard with FSDP2 instead (ModelParallelStrategy), or run DeepSpeed through "
+            "Accelerate or transformers' Trainer"
         ]
-    problems = []
+    problems = deepspeed.problems(parallelism.deepspeed) if parallelism.deepspeed else []
     for optimizer in state.optimizers:
         name = type(optimizer).__name__
         if isinstance(optimizer, LBFGS) or re.fullmatch(r"\w?SAM", name):

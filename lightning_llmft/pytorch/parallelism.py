@@ -152,7 +152,9 @@ class Parallelism:
         if self.ddp and (name in self.ddp.parameters_to_ignore or self.stateful_comm_hook()):
             return None
         if self.deepspeed:
-            return None if self.deepspeed.zero_optimization_partition_weights() else ("plain", ())
+            # Master weights are plain tensors. From stage 1 up, each rank has another part of them and their moments.
+            stage = self.deepspeed.zero_optimization_stage()
+            return ("plain", ()) if stage == 0 or (stage < 3 and isinstance(weight, nn.Parameter)) else None
         # Tensor-parallel ranks each compute the gradient of a weight that they share, so kernel noise parts them.
         repeats = device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
         if not is_distributed(weight):

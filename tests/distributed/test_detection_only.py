@@ -1,7 +1,5 @@
 """DeepSpeed and manual optimization: detection, a stop that resumes, and a refusal that names the way out."""
 
-import os
-
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
@@ -21,6 +19,7 @@ from lightning_llmft import (
     latest_checkpoint,
 )
 from tests.distributed.strategies import expect, under
+from tests.distributed.zero import prepare_rank
 from tests.frameworks.loops import adam, batches, start
 from tests.ranks import on_ranks
 from tests.support import TinyLM, bits, fit, gradient_fault, sequences, weight_fault
@@ -39,15 +38,6 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 
         self.set_world_ranks()
         deepspeed.init_distributed("gloo")
-
-
-def prepare_rank():
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE="2")
-    from deepspeed import get_accelerator
-    from deepspeed.comm import torch as communication
-
-    get_accelerator().is_fp16_supported = lambda: True  # PyTorch emulates it
-    communication.build_shm_op = lambda: None  # or it would compile for a minute
 
 
 class Manual(TinyLM):
@@ -149,8 +139,6 @@ def test_deepspeed_under_guard(stage, precision):
         train([FaultInjector([gradient_fault(5, bits="top_exponent", rank=1)]), detector])
     assert train([detector], resume=latest_checkpoint(".")) == clean
     assert stop.value.checkpoint.is_dir()
-    with pytest.raises(UnsupportedSetup, match="FSDP2"):
-        train([DualRecovery()])
 
 
 @on_ranks(2)
