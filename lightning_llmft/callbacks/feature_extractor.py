@@ -11,7 +11,7 @@ from lightning_llmft.detection.features import FeatureHistory
 from lightning_llmft.detection.history import MINIMUM_VALUES
 from lightning_llmft.detection.model import shipped_model
 from lightning_llmft.detection.scoring import DEFAULT_RATE, Scorer
-from lightning_llmft.integrations.lightning.loop import protect_fit
+from lightning_llmft.integrations.lightning.fit import protect_fit
 from lightning_llmft.integrations.parts import FeatureExtractorPart
 
 

@@ -10,7 +10,7 @@ from lightning_llmft.campaign.trial_runner import quiet_detector
 from lightning_llmft.detection.features import Features
 from lightning_llmft.engine.monitor import Attempt
 from lightning_llmft.engine.policy import ReportOnly
-from lightning_llmft.integrations.lightning.loop import protect_fit
+from lightning_llmft.integrations.lightning.fit import protect_fit
 from lightning_llmft.integrations.session import Session
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.records import Alarm

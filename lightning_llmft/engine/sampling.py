@@ -38,7 +38,7 @@ class Sampling:
     def __init__(self, loop: Loop, sink: Sink, checks: OperatorChecks, budget: float) -> None:
         self._loop, self._sink, self._checks, self._budget = loop, sink, checks, budget
         self.cost = self.agreed_cost = _ASSUMED_COST
-        self.probation_until = self.near_misses_left = 0
+        self.probation_until = self.near_misses_left = self._step = 0
         self._is_open = self.is_checked = self.replays = False
         self._began: float | None = None
         self._last_check: int | None = None
@@ -91,7 +91,9 @@ class Sampling:
         if self._began is not None and not self.is_checked:
             self._steps.append(now - self._began)
         self._is_open, self._began = True, now
-        if step == self.probation_until > 0:
+        # With several optimizers, a step advances the counter by more than 1.
+        previous, self._step = self._step, step
+        if previous < self.probation_until <= step and self.probation_until:
             self._sink.event(ProbationOver(message=f"step {step}: the probation is over."))
         self._checks.is_on = self.is_checked = step < self.probation_until or self._is_due(step)
 

@@ -1,7 +1,7 @@
 """A protected optimizer step, top to bottom. A framework's adapter calls in, and alarms go to a policy."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,9 @@ from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, StepDown, Trouble, Unrepeatable
 from lightning_llmft.engine.ports import Loop, Sink
+from lightning_llmft.engine.stages import Interrupted, Stages
 from lightning_llmft.engine.updates import UpdateCheck
-from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
 from lightning_llmft.errors import LLMFTError
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import StepStats
@@ -47,6 +48,8 @@ class Engine:
         self._has_begun = self._is_busy = self._has_halted = False
         self._step = 0
         self._applied: StepStats | None = None
+        self._interrupted: Attempt | None = None
+        self._before_updates: StateChecksums | None = None
 
     @property
     def is_at_rest(self) -> bool:
@@ -106,6 +109,29 @@ class Engine:
         if (check := self._probes.recomputation) and check.errors:  # recovery has stepped down meanwhile
             raise CheckpointError(*check.errors.values())
         return self._applied is not None
+
+    def judge_stage(self, stages: Stages) -> bool:
+        """Takes the place of ``after_backward`` in a step that applies its own updates. It may be ``Interrupted``."""
+        self.policy.end_pass(is_dropped=False)
+        with self._working("llmft.verdict"):
+            attempt = self._interrupted = stages.observe(complete=False)
+        return self._judge(attempt)
+
+    def judge_again(self) -> None:
+        """Goes on with the verdict, now that the step's code has been left."""
+        self._judge(self._interrupted)
+
+    def run_once_more(self, lead_up: Callable[[], None] | None) -> None:
+        """The open micro-batch begins anew, after ``lead_up`` has restored what it began with."""
+        if lead_up:
+            with self._working("llmft.verdict"):
+                lead_up()
+        self.updates.watch()
+        self._probes.attach()
+
+    def note_stages(self, applied: StepStats | None, before: StateChecksums | None) -> None:
+        """The step's updates as a whole: their gradients, and the state before them if a later one was accepted."""
+        self._applied, self._before_updates = applied, before
 
     def after_error(self, error: Exception, completes_window: bool) -> bool | None:
         """Takes the place of ``after_backward`` for a pass that has raised. ``None`` if the error stands."""
@@ -185,10 +211,11 @@ class Engine:
                 self._verifier.note_versions()  # a pass may write too, as running statistics do
             self.policy.end_micro_batch(ends_step=ends_step, repeatable=repeatable)
             opening = Opening.AFTER_UPDATE if ends_step else Opening.UNSCANNED
+            is_urgent = self._monitor.has_rise or self.updates.has_failed_within
             if not ends_step and (self._monitor.has_rise or (user_code_follows and self._verifier.is_wary)):
                 self._verify()
                 opening = Opening.VERIFIED
-            elif ends_step and (user_code_follows or self._monitor.has_rise) and self._loop.collectives.is_alone:
+            elif ends_step and (user_code_follows or is_urgent) and self._loop.collectives.is_alone:
                 self.policy.review()  # a second wait, since no rollback can take back what user code has seen
             if self.policy.is_cautious:
                 self.policy.review()
@@ -196,7 +223,8 @@ class Engine:
                 self._hand_over(opening)
 
     def _accept_update(self, repeatable: bool) -> None:
-        before, after = self._verifier.accepted, self._verifier.accept(complete=False)
+        before, self._before_updates = self._before_updates or self._verifier.accepted, None
+        after = self._verifier.accept(complete=False)
         self.updates.finish_live(self._step, after)
         self._count_step()
         if self._applied is None:
@@ -294,6 +322,8 @@ class Engine:
         except (Unrepeatable, Trouble) as cause:
             self._has_halted = True
             self.policy.give_up(cause)
+        except Interrupted:
+            raise
         except BaseException:
             self._has_halted = True
             raise

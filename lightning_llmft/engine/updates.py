@@ -76,6 +76,7 @@ class UpdateCheck:
     Attributes:
         thorough: Whether updates are also applied to copies first, so that any wrong bit is found. It is read as each
             update begins, in steps that run again too.
+        has_failed_within: Whether an update of this step is already known to be wrong.
         coverage: A sentence for the start line.
     """
 
@@ -83,13 +84,14 @@ class UpdateCheck:
         self._loop, self._sink, self._verifier = loop, sink, verifier
         # DeepSpeed lends its optimizer other tensors for each update.
         self._is_on = is_on and not loop.parallelism.deepspeed
-        self.thorough = False
+        self.thorough = self.has_failed_within = False
         self._optimizers: list[Optimizer] = []
         self._algorithms: dict[Optimizer, str] = {}
         self._hooks: dict[Optimizer, UpdateHooks] = {}
         self._tensors: dict[Optimizer, list[AdamTensors]] = {}
         self._updates: dict[Optimizer, _Update] = {}
         self._reached: set[int] = set()
+        self._settled: list[Pending[UpdateResult]] = []
         self._stop_listening: Callable[[], None] | None = None
         self._unread: tuple[int, Pending[UpdateResult]] | None = None
         self._failure: Failure | None = None
@@ -121,6 +123,7 @@ class UpdateCheck:
     def watch(self) -> None:
         """Before each micro-batch, since a framework may run that inside the optimizer's step."""
         self._discard()
+        self._settled, self.has_failed_within = [], False
         if self._is_on and (optimizers := list(self._loop.state.optimizers)) != self._optimizers:
             self.close()
             self._optimizers = optimizers
@@ -178,8 +181,22 @@ class UpdateCheck:
             hooks.remove()
         self._optimizers, self._hooks, self._tensors = [], {}, {}
 
+    def settle(self, after: StateChecksums) -> None:
+        """Within a step, whose next update may be by the same optimizer."""
+        self._settled.append(self._compare(after))
+
+    def read_settled(self) -> None:
+        """After a wait that was due anyway."""
+        self.has_failed_within = any(part.result().wrong for part in self._settled)
+
     def finish(self, after: StateChecksums) -> Pending[UpdateResult]:
         """Compares the state that has just been accepted, without a wait."""
+        if not self._settled:
+            return self._compare(after)
+        parts, self._settled = [*self._settled, self._compare(after)], []
+        return Pending((), lambda _: _joined([part.result() for part in parts]))
+
+    def _compare(self, after: StateChecksums) -> Pending[UpdateResult]:
         updates, reached = [one for one in self._updates.values() if one.has_run], self._reached
         self._discard()
         if not updates:
@@ -262,6 +279,18 @@ class UpdateCheck:
             self._told[news].update(new)
             message = f"step {self._loop.step}: updates of {listed(new)} {news}."
             self._sink.event(UpdateUnchecked(new[:20], len(new), message=message))
+
+
+def _joined(results: list[UpdateResult]) -> UpdateResult:
+    if not (results := [one for one in results if one is not _NO_UPDATE]):
+        return _NO_UPDATE
+    return UpdateResult(
+        list(dict.fromkeys(name for one in results for name in one.wrong)),
+        [name for one in results for name in one.untried],
+        [name for one in results for name in one.edited],
+        is_whole=all(one.is_whole for one in results),
+        was_thorough=any(one.was_thorough for one in results),
+    )
 
 
 def _list_tensors(optimizer: Optimizer, index: TensorIndex) -> list[AdamTensors]:

@@ -57,6 +57,7 @@ class Probes:
         self._losses: list[Tensor] = []
         self._has_dropped = False
         self._raw: list[tuple[tuple[str, ...], Pending[Rows]]] = []
+        self._noted: tuple[tuple[str, ...], list[Tensor], Pending[Rows]] | None = None
         self._measured: tuple[tuple[str, ...], bytes, tuple[str, ...]] = (), b"", ()
         self._merging: tuple[list[str], tuple[str, ...], np.ndarray] | None = None
         self.recomputation: Recomputation | None = None
@@ -83,7 +84,7 @@ class Probes:
                 helper.detach()
 
     def clear(self) -> None:
-        self._losses, self._has_dropped, self._raw = [], False, []
+        self._losses, self._has_dropped, self._raw, self._noted = [], False, [], None
         for helper in self._helpers:
             helper.clear()
 
@@ -115,13 +116,33 @@ class Probes:
             names, _, gradients = self._state.latest_index.gradients()
             self._raw.append((names, scan_gradients(gradients, [None] * len(gradients))))
 
+    def note_gradients(self) -> None:
+        """``read`` reports them as they are now, whatever user code does to them until then."""
+        names, weights, gradients = self._state.latest_index.gradients()
+        self._noted = names, weights, scan_gradients(gradients, weights)
+        self._raw.append((names, self._noted[2]))
+
+    @property
+    def has_losses(self) -> bool:
+        return bool(self._losses)
+
+    def drop_passes(self) -> None:
+        """The recipe has thrown their gradients away."""
+        self._losses, self._has_dropped = [], True
+        if self.own:
+            self.own.clear()
+
     def read(self, loss_scale: Tensor | None) -> StepStats:
         """The step's one wait for the device."""
         names, weights, gradients = self._state.latest_index.gradients()
         numbers = self._losses if loss_scale is None else [*self._losses, loss_scale]
         checks = self.products.take() if self.products else None
-        rows = scan_gradients([*gradients, *numbers], [*weights, *[None] * len(numbers)]).result()
-        losses = rows.sums[len(names) :].tolist()
+        if self._noted:
+            losses = scan_gradients(numbers, [None] * len(numbers)).result().sums.tolist()
+            names, gradients, rows = self._as_noted(names, weights, gradients)
+        else:
+            rows = scan_gradients([*gradients, *numbers], [*weights, *[None] * len(numbers)]).result()
+            losses = rows.sums[len(names) :].tolist()
         scale = None if loss_scale is None else losses.pop()
         names, applied = self._measurable(names, gradients, rows)
         own = [(own_names, pending.result()) for own_names, pending in self.own.scans] if self.own else []
@@ -153,6 +174,17 @@ class Probes:
         if self.products and not stats.is_overflow:
             self.products.note(list(mismatches))
         return stats
+
+    def _as_noted(
+        self, names: tuple[str, ...], weights: list[Tensor], gradients: list[Tensor]
+    ) -> tuple[tuple[str, ...], list[Tensor], Rows]:
+        """The weights stand for the sizes of their gradients."""
+        assert self._noted is not None
+        if not _are_finite(rows := self._noted[2].result()):
+            now = scan_gradients(gradients, weights).result()
+            if _are_finite(now):  # the recipe has replaced what was not
+                return names, weights, now
+        return self._noted[0], self._noted[1], rows
 
     def _hidden(self, stats: StepStats) -> str:
         outputs = stats.sizes["output_max"]
@@ -194,6 +226,10 @@ class Probes:
         for combine, result, row in zip((np.maximum, np.maximum, np.add, np.add), merged, table, strict=True):
             combine.at(result, columns, row)
         return merged_names, merged
+
+
+def _are_finite(rows: Rows) -> bool:
+    return bool(np.isfinite(rows.peaks[rows.measurable]).all())
 
 
 def _table(rows: Rows) -> np.ndarray:

@@ -136,6 +136,8 @@ class Conclusions(AlarmPolicy):
         """Leaves tensors, counters and the scheduler at the start of a step, ready to be saved."""
         log = self._log
         steps = [log.current] if log.current else []
+        if self._health.is_good and steps and steps[0].has_updated:
+            self._health.damage()
         if self._health.is_good:
             if steps and steps[0].own_values:
                 steps[0].own_values.put_back()

@@ -4,7 +4,7 @@ import functools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Attempt, Monitor
 from lightning_llmft.engine.policy import Trouble
 from lightning_llmft.engine.ports import Sink
+from lightning_llmft.engine.stages import Stages, merged
 from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.errors import LLMFTError
@@ -26,13 +27,14 @@ from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.pytorch.devices import free_memory, is_lost, is_out_of_memory
 from lightning_llmft.pytorch.registers import GENERATORS
 from lightning_llmft.recovery.batches import RetainedBatch
+from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.ports import AfterBackward, LossFilter, RepeatableLoop
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.cells import NOTHING, Cell
 from lightning_llmft.recovery.python_state.iterators import Place, tripwires
 from lightning_llmft.recovery.python_state.saved import Saved
 from lightning_llmft.recovery.python_state.state import Captured, PythonState
-from lightning_llmft.recovery.step_log import MicroBatch, Step, StepLog
+from lightning_llmft.recovery.step_log import MicroBatch, Stage, Step, StepLog
 from lightning_llmft.recovery.trace import Trace
 from lightning_llmft.text import listed
 
@@ -54,6 +56,7 @@ class Executor:
     Attributes:
         moved_generators: Unregistered generators that the last excursion drew from.
         has_raised_again: Whether a micro-batch that is being tried again did so in its last pass.
+        at_start_of_window: Called once, when the state is next as the open window found it.
     """
 
     _loop: RepeatableLoop
@@ -74,6 +77,8 @@ class Executor:
         self.has_raised_again = self._has_excused = self._has_dropped = False
         self._iterators: list[Place] = []
         self._told: set[str] = set()
+        self.stages = Stages(self._loop, self._probes, self._verifier, self._monitor, self._updates)
+        self.at_start_of_window: Callable[[], None] | None = None
         self._present: tuple[Captured, list[Cell]] | None = None
 
     @property
@@ -208,6 +213,7 @@ class Executor:
 
         self._sink.count("replays")
         step.own_values.put_back()
+        step.rewind_gradients()
         probes.clear()
         for number, own in enumerate(step.micro_batches):
             self._python_state.restore(own.python_state, within_window=number > 0)
@@ -223,6 +229,7 @@ class Executor:
         """Runs a step's passes on whatever the state is now. Nothing is measured or updated."""
         own_values = step.own_values or TensorCopies(self._loop.state, self._verifier.self_updating, on_host=False)
         own_values.put_back()
+        step.rewind_gradients()
         for number, micro_batch in enumerate(step.micro_batches):
             self._python_state.restore(micro_batch.python_state, within_window=number > 0)
             batch = micro_batch.batch.fresh_copy()
@@ -260,7 +267,9 @@ class Executor:
             self.has_raised_again = True
 
     def _run(self, step: Step, *, rewind: bool, update: bool) -> Attempt:
-        probes, verifier = self._probes, self._verifier
+        if step.carried:
+            return self._run_stages(step, step.micro_batches, rewind=rewind, to_the_end=update)
+        probes = self._probes
         attempts: list[Attempt] = []
         changed_before_edits: list[str] = []
         losses: list[bool] = []
@@ -280,19 +289,9 @@ class Executor:
                 attempts.append(self._monitor.observe())
             return update
 
-        probes.clear()
-        self._loop.parallelism.drop_unreduced()
-        step.own_values = TensorCopies(self._loop.state, verifier.self_updating, on_host=False)
+        self._begin(step)
         for index, micro_batch in enumerate(step.micro_batches):
-            in_full = (rewind and index == 0) or self._has_dropped
-            only = None if in_full else micro_batch.set_between
-            self._python_state.restore(micro_batch.python_state, only, within_window=index > 0)
-            micro_batch.python_state = self._python_state.capture()
-            if micro_batch.edits:
-                changed_before_edits += verifier.start_check().result()
-                for edit in micro_batch.edits:
-                    edit.put_back()
-                verifier.accept()
+            changed_before_edits += self._enter(step, index, rewind)
             self._recorded_pass(micro_batch, after_backward)
         attempt = attempts[0] if attempts else self._monitor.observe()
         for micro_batch, has_loss in zip(step.micro_batches, losses, strict=False):
@@ -302,6 +301,25 @@ class Executor:
             probes.clear()
         return Attempt(attempt.stats, self._attribution.share_damage(changed_before_edits + attempt.changed))
 
+    def _begin(self, step: Step) -> None:
+        self._probes.clear()
+        self._loop.parallelism.drop_unreduced()
+        step.own_values = TensorCopies(self._loop.state, self._verifier.self_updating, on_host=False)
+
+    def _enter(self, step: Step, index: int, rewind: bool) -> list[str]:
+        """Sets what a micro-batch began with. Returns what was damaged before its edits."""
+        micro_batch, in_full = step.micro_batches[index], (rewind and index == 0) or self._has_dropped
+        only = None if in_full else micro_batch.set_between
+        self._python_state.restore(micro_batch.python_state, only, within_window=index > 0)
+        micro_batch.python_state = self._python_state.capture()
+        if not micro_batch.edits:
+            return []
+        changed = self._verifier.start_check().result()
+        for edit in micro_batch.edits:
+            edit.put_back()
+        self._verifier.accept()
+        return changed
+
     def _doubt_new_drop(self, step: Step, micro_batch: MicroBatch, stats: StepStats) -> None:
         """The recipe may have caught a lack of memory that the first pass did not meet."""
         may_try_again = self._loop.collectives.is_alone and not (self._has_excused or step.has_edits_within)
@@ -310,10 +328,80 @@ class Executor:
 
     def discard(self, step: Step) -> None:
         """Leaves no trace of a non-finite step: running statistics would keep its NaN for ever."""
+        self.discard_stage(step, step)
+
+    def discard_stage(self, step: Step, stage: Step | Stage) -> None:
         if step.own_values:
             step.own_values.put_back()
-        for weight in () if step.is_left_to_scaler else self._loop.state.trained().values():
+        for weight in () if stage.is_left_to_scaler else self._loop.state.trained().values():
             weight.grad = None
+
+    # Steps that apply their own updates.
+
+    def lead_up(self, *, rewind: bool) -> Attempt:
+        """Like ``window``, but it ends as the last micro-batch begins."""
+        step = self._log.current
+        assert step is not None
+        attempt = self._run_stages(step, step.micro_batches[:-1], rewind=rewind, to_the_end=False)
+        changed = self._enter(step, len(step.micro_batches) - 1, rewind)
+        return Attempt(attempt.stats, attempt.changed + self._attribution.share_damage(changed))
+
+    def pass_stage(self, step: Step, number: int | None) -> Attempt:
+        """Measures a stage, and does again what its verdict did, if it has had one."""
+        attempt = self.stages.observe()
+        stage = step.stages[number] if number is not None and number < len(step.stages) else None
+        self.stages.is_skipping = bool(stage and stage.is_left_out)
+        if stage and stage.is_skipped:
+            self.discard_stage(step, stage)
+        return attempt
+
+    def fingerprint(self, step: Step, stats: StepStats) -> Fingerprint:
+        """With the state that earlier updates have left, of which the gradients show only a part."""
+        found = Fingerprint.of(stats.losses, self._loop.state.gradients())
+        if not step.stages:
+            return found
+        sums, own = self._verifier.sums.by_name(), self._verifier.self_updating
+        return replace(found, sums=found.sums | {f"{name} itself": sums[name] for name in sums if name not in own})
+
+    def _run_stages(self, step: Step, micro_batches: list[MicroBatch], *, rewind: bool, to_the_end: bool) -> Attempt:
+        """Unless ``to_the_end``, it stops at the first stage that has had no verdict."""
+        is_open, attempts, changed, has_stopped = step is self._log.current, list[Attempt](), list[str](), False
+        last = step.micro_batches[-1] if self._log.running or not is_open else None
+
+        def judge(*_: object) -> bool:
+            nonlocal has_stopped
+            is_last = micro_batch is last
+            has_stopped = is_last and not to_the_end and len(attempts) >= len(step.stages)
+            attempts.append(self.pass_stage(step, len(attempts) if is_last else None))
+            changed.extend(attempts[-1].changed)
+            if has_stopped:
+                step.fingerprint = self.fingerprint(step, attempts[-1].stats)
+            step.has_updated |= is_open and not has_stopped
+            return not has_stopped
+
+        if is_open and (call := self.at_start_of_window):
+            self.at_start_of_window = None
+            call()
+        self._updates.watch()
+        self._begin(step)
+        step.rewind_gradients(rewind)
+        for index, micro_batch in enumerate(micro_batches):
+            changed += self._enter(step, index, rewind)
+            self._recorded_pass(micro_batch, judge)
+            if attempts and micro_batch is not last:
+                # A fault had made the recipe leave out this update.
+                attempts.clear()
+                self._verifier.accept()
+                self._probes.clear()
+        if not attempts:
+            attempts.append(self.stages.observe())
+            changed += attempts[0].changed
+        if is_open and not has_stopped and micro_batches is step.micro_batches:
+            step.fingerprint = self.fingerprint(step, attempts[-1].stats)
+        if not is_open:
+            self._probes.clear()
+        stats = merged([one.stats for one in attempts]) if to_the_end else attempts[-1].stats
+        return Attempt(stats, self._attribution.share_damage(changed))
 
 
 def _refuse_void(stats: StepStats) -> None:

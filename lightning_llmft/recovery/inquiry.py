@@ -25,7 +25,7 @@ _STRUCK_OUTPUT = 100.0
 
 
 @dataclass
-class _Inquiry:
+class Inquiry:
     """Into one step. A rollback gives a new attempt, which is judged like the first, but for what is done once."""
 
     step: int
@@ -49,12 +49,16 @@ class StepInquiry(StateRepair):
         super().__post_init__()
         self._skips: deque[int] = deque(maxlen=self._options.max_skips + 1)
         self._edits_recur, self._probes.operators.repairs = False, True
+        # For ``Stagewise``: an inquiry that was interrupted, whether the next one must replay, and how far the
+        # last step advanced the loop's counter.
+        self._paused: Inquiry | None = None
+        self._is_disputed, self._stride = False, 1
         self._sampling.allow_near_misses()
         self._recomputed = RecomputedRepair(
             self._loop, self._sink, self._probes, self._attribution, self._executor, self._replay, self._tolerance
         )
 
-    def judge(self, attempt: Attempt) -> StepStats | None:
+    def _open_inquiry(self, attempt: Attempt) -> Inquiry:
         self._incidents.start_clock()
         self.snapshots.finish_copies()
         self._attributes.learn()
@@ -63,11 +67,18 @@ class StepInquiry(StateRepair):
         if self._sampling.is_checked and not self._sampling.replays:
             checks = self._probes.operators
             self._sampling.replays = self._collectives.any(checks.unseen or not checks.is_possible)
-        inquiry = _Inquiry(self._loop.step, attempt, Findings(), self._is_audit_due(), not self._tolerance.is_measured)
+        is_audit = self._is_disputed or self._is_audit_due()
+        return Inquiry(self._loop.step, attempt, Findings(), is_audit, not self._tolerance.is_measured)
+
+    def judge(self, attempt: Attempt) -> StepStats | None:
+        inquiry = self._paused or self._open_inquiry(attempt)
         while True:
             if (action := self._inquire(inquiry)) is None:
                 continue
-            if action is Action.SKIP or (redone := self._look_back()) is None:
+            if action is Action.SKIP or not self._owes_look_back or self.has_updated:  # then the next step looks back
+                break
+            self._make_way(inquiry)
+            if (redone := self._look_back()) is None:
                 break
             inquiry.attempt, inquiry.is_audit = redone, True
         findings, step = inquiry.findings, self._log.current
@@ -85,29 +96,36 @@ class StepInquiry(StateRepair):
             self._monitor.calibrate(inquiry.step, findings.features, step.stats, findings.alarm)
         return step.stats
 
-    def _inquire(self, inquiry: _Inquiry) -> Action | None:
+    def _inquire(self, inquiry: Inquiry) -> Action | None:
         """One round. ``None`` if there is more to judge."""
-        findings = inquiry.findings = self._confer(inquiry.attempt)
+        findings = inquiry.findings = inquiry.findings if self._paused else self._confer(inquiry.attempt)
+        self._paused = None
         inquiry.found_fault |= bool(findings.wrong_results)
         if findings.concern_state:
+            self._make_way(inquiry)
             inquiry.attempt = self._mend(findings) or inquiry.attempt
             return None
         assert findings.stats is not None
         if self._recomputed.is_due(findings):
+            self._make_way(inquiry)
             self._repair_recomputed(inquiry)
             return None
-        if findings.is_near_miss and not (findings.alarm or inquiry.is_audit or self._tolerance.is_settling):
+        is_near_miss = findings.is_near_miss and not self.has_updated  # or it would cost a rollback
+        if is_near_miss and not (findings.alarm or inquiry.is_audit or self._tolerance.is_settling):
             self._sampling.near_misses_left -= 1
             inquiry.is_audit = True
         if not (findings.alarm or inquiry.is_audit or findings.stats.is_overflow):
             return Action.CONTINUE
         if self._keeps_first_attempt(inquiry):
             return Action.CONTINUE
+        self._make_way(inquiry)
         if self._probes.own:
             self._probes.own.watches_reduce = bool(findings.alarm)
         if findings.alarm and not inquiry.is_reported:
             self._sink.alarm(findings.alarm, show=False)
             inquiry.is_reported = True
+        if self._replace_incomparable(inquiry):
+            return None
         vote = self._replay.vote(inquiry.attempt, self._find_start_of_step)
         inquiry.attempt = vote.attempt
         if vote.attempt.changed:
@@ -129,7 +147,19 @@ class StepInquiry(StateRepair):
             self._conclude(inquiry.step, alarm.reason, vote.evidence)
         return action
 
-    def _keeps_first_attempt(self, inquiry: _Inquiry) -> bool:
+    def _make_way(self, inquiry: Inquiry) -> None:
+        """Before anything runs again."""
+
+    def _replace_incomparable(self, inquiry: Inquiry) -> bool:
+        """Returns whether a new attempt has taken the place of one that no replay can be compared with."""
+        return False
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether any run of the open window has."""
+        return self._log.current is not None and self._log.current.has_updated
+
+    def _keeps_first_attempt(self, inquiry: Inquiry) -> bool:
         """A replay that cannot come out the same would change a healthy run. Only a grave alarm is worth that."""
         findings, step = inquiry.findings, self._log.current
         assert step is not None and findings.stats is not None
@@ -150,7 +180,7 @@ class StepInquiry(StateRepair):
         self._sink.event(NotReplayed(message=f"step {inquiry.step} is kept without a replay, since {cause}."))
         return True
 
-    def _repair_recomputed(self, inquiry: _Inquiry) -> None:
+    def _repair_recomputed(self, inquiry: Inquiry) -> None:
         findings = inquiry.findings
         inquiry.attempt, evidence = self._recomputed.run(inquiry.attempt, findings, self._find_start_of_step)
         if evidence and findings.alarm:
@@ -158,7 +188,7 @@ class StepInquiry(StateRepair):
             self._sink.alarm(findings.alarm, show=False)
             self._conclude(inquiry.step, findings.alarm.reason, evidence)
 
-    def _count_votes(self, inquiry: _Inquiry, evidence: Evidence) -> bool:
+    def _count_votes(self, inquiry: Inquiry, evidence: Evidence) -> bool:
         """Returns whether an attempt was faulty. The findings are then those of the attempt that is kept."""
         suspect, alarm = inquiry.findings.stats, inquiry.findings.alarm
         assert suspect is not None
@@ -193,7 +223,7 @@ class StepInquiry(StateRepair):
         is_struck = any(0 < usual < math.inf and not peak <= _STRUCK_OUTPUT * usual for peak, usual in peaks)
         return self._collectives.union([self._collectives.rank] * is_struck)
 
-    def _explain_repeated(self, inquiry: _Inquiry, alarm: Alarm) -> Action | None:
+    def _explain_repeated(self, inquiry: Inquiry, alarm: Alarm) -> Action | None:
         """An alarm that a replay raises too comes from the data, or from a stuck fault."""
         if alarm.kind == "matmul":
             self._settle_mismatch(alarm, inquiry.attempt.stats)
@@ -220,7 +250,7 @@ class StepInquiry(StateRepair):
             return Action.SKIP
         return Action.CONTINUE
 
-    def _link_is_wrong(self, inquiry: _Inquiry) -> bool:
+    def _link_is_wrong(self, inquiry: Inquiry) -> bool:
         stats = inquiry.findings.stats
         assert stats is not None and stats.job is not None and self._probes.own is not None
         bound = stats.job.gradient_bound * (stats.loss_scale or 1.0) * max(len(stats.losses), 1)
@@ -268,7 +298,7 @@ class StepInquiry(StateRepair):
 
     def _is_audit_due(self) -> bool:
         every = self._options.audit_every
-        due = not self._tolerance.is_measured or (every is not None and self._loop.step % every == 0)
+        due = not self._tolerance.is_measured or (every is not None and self._loop.step % every < self._stride)
         sampling = self._sampling
         # Under noise, a replay shows next to nothing that the operator checks do not.
         due |= sampling.is_on_probation and not self._tolerance.is_present

@@ -8,11 +8,11 @@ from lightning_llmft.engine.write_trace import PARAMETER_GROUPS
 from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.recovery.python_state.optimizers import OtherOptimizers
 from lightning_llmft.recovery.replay import self_test_failure
-from lightning_llmft.recovery.retries import Retries
+from lightning_llmft.recovery.stagewise import Stagewise
 from lightning_llmft.text import listed
 
 
-class RecoveryPolicy(Retries):
+class RecoveryPolicy(Stagewise):
     recovers = True
 
     def __post_init__(self) -> None:

@@ -104,12 +104,13 @@ class Replay:
         self._sink.event(Outvoted(message=None if self._has_told_of_round_off else message))
         self._has_told_of_round_off = True
 
-    def run_again(self) -> Attempt:
-        step = self._log.current
+    def run_again(self, run: Callable[..., Attempt] | None = None) -> Attempt:
+        """``run`` takes the place of ``Executor.window``."""
+        step, run = self._log.current, run or self._executor.window
         assert step is not None and step.own_values is not None
         if not self._collectives.any(step.has_edits_within):
             step.own_values.put_back()
-            return self._executor.window(rewind=True)
+            return run(rewind=True)
         # The values from before the edits exist only in a snapshot.
         snapshot = self._snapshots.kept[-1]
         if damaged := self._snapshots.restore(snapshot):
@@ -117,11 +118,13 @@ class Replay:
         self._health.rewind()
         steps = self._log.since(snapshot.step)
         trace = self._executor.past(steps, to_the_end=True)
-        attempt = self._executor.window(rewind=not steps)
+        attempt = run(rewind=not steps)
         self._health.arrive()
         return Attempt(attempt.stats, trace.damaged + attempt.changed)
 
     def _fingerprint(self, attempt: Attempt) -> Fingerprint:
+        if self._log.current and self._log.current.fingerprint:
+            return self._log.current.fingerprint
         return Fingerprint.of(attempt.stats.losses, self._loop.state.gradients())
 
     def _conclude_self_test(self, vote: Vote, fingerprints: list[Fingerprint]) -> None:

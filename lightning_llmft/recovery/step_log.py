@@ -1,7 +1,7 @@
 """Everything needed to run the steps since the oldest snapshot again, recorded as the run goes forward."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.pytorch.devices import Shortages
 from lightning_llmft.recovery.batches import RetainedBatch
+from lightning_llmft.recovery.carried import Carried
+from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
 from lightning_llmft.recovery.python_state.cells import NOTHING, Cell, Cells
 from lightning_llmft.recovery.python_state.state import Captured, PythonState
@@ -45,6 +47,18 @@ class MicroBatch:
     error: Exception | None = None
 
 
+class Stage(NamedTuple):
+    """The verdict on the passes before one of the updates that a step applies itself."""
+
+    stats: StepStats
+    is_skipped: bool
+    is_left_to_scaler: bool
+
+    @property
+    def is_left_out(self) -> bool:
+        return self.is_skipped and not self.is_left_to_scaler
+
+
 @dataclass
 class Step:
     """Attributes:
@@ -53,6 +67,10 @@ class Step:
     checksums: Of the state after the update.
     after_drop: The Python state after the last pass, if that was dropped.
     is_left_to_scaler: Whether it is skipped by the loss scaler, within the update.
+    carried: Only for a step that applies its own updates, as are the rest.
+    stages: Those of its last micro-batch that have had their verdict.
+    has_updated: Whether the window is open, and some run of it has applied an update.
+    fingerprint: Of the latest attempt at the next stage.
     """
 
     number: int
@@ -63,6 +81,15 @@ class Step:
     skipped: bool = False
     after_drop: Captured | None = None
     is_left_to_scaler: bool = False
+    carried: Carried | None = None
+    stages: list[Stage] = field(default_factory=list)
+    has_updated: bool = False
+    fingerprint: Fingerprint | None = None
+
+    def rewind_gradients(self, rewind: bool = True) -> None:
+        """Says whether its next run must put back those that it began with, or follows the steps that made them."""
+        if self.carried:
+            self.carried.flows = not rewind
 
     def forget_drops(self) -> bool:
         """A fault may have caused them. Returns whether there were any."""
@@ -78,15 +105,17 @@ class Step:
 
     @property
     def has_edits(self) -> bool:
-        return any(micro_batch.edits for micro_batch in self.micro_batches)
+        return self.has_updated or any(micro_batch.edits for micro_batch in self.micro_batches)
 
     @property
     def has_edits_within(self) -> bool:
-        return any(micro_batch.edits for micro_batch in self.micro_batches[1:])
+        """Whether only a snapshot leads back to the start of the window."""
+        return self.has_updated or any(micro_batch.edits for micro_batch in self.micro_batches[1:])
 
     @property
     def size(self) -> int:
-        return sum(micro_batch.batch.size + micro_batch.python_state.size for micro_batch in self.micro_batches)
+        size = sum(micro_batch.batch.size + micro_batch.python_state.size for micro_batch in self.micro_batches)
+        return size + (self.carried.size if self.carried and self.carried.is_edited else 0)
 
 
 @dataclass(eq=False)
@@ -148,6 +177,8 @@ class StepLog:
     def note_zero_losses(self, stats: StepStats) -> None:
         """A loop that must have a loss drops a batch with a zero."""
         assert self.current is not None
+        if self.current.carried:  # its losses do not go by micro-batch
+            return
         kept = [one for one in self.current.micro_batches if one.dropped != "none"]
         for micro_batch, loss in zip(kept, stats.losses, strict=False):
             micro_batch.dropped = None if loss else "zero" if stats.applied.names else "constant"

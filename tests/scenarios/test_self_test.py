@@ -191,7 +191,6 @@ class Lazy(TinyLM):
 @pytest.mark.parametrize(
     ("model", "name", "advice"),
     [
-        (Manual, "manual optimization", "use automatic"),
         (QuasiNewton, "LBFGS", "AdamW"),
         (with_optimizer(SAM), "SAM", "AdamW"),
         (with_optimizer(type("TwoLooks", (SAM,), {})), "TwoLooks", "AdamW"),
@@ -203,6 +202,14 @@ class Lazy(TinyLM):
 def test_refused_by_name_while_detection_works(model, name, advice):
     with pytest.raises(UnsupportedSetup, match=f"{name}.*{advice}.*FaultDetector alone works"):
         fit([DualRecovery()], model)
+    assert_detection_works(model)
+
+
+def test_detection_alone_under_manual_optimization():
+    assert_detection_works(Manual)
+
+
+def assert_detection_works(model):
     healthy = fit([FaultDetector()], model, steps=6)
     assert_same(healthy, fit([], model, steps=6))
     assert healthy.alarms == []

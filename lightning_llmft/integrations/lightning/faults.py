@@ -16,9 +16,11 @@ def follow_passes(trainer: Trainer, injection: Injection) -> Callable[[], None]:
 
     def training_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         injection.begin_pass()
-        output = original(*args, **kwargs)
-        if not is_automatic:
-            injection.end_pass()
+        try:
+            output = original(*args, **kwargs)
+        finally:
+            if not is_automatic:
+                injection.end_pass()
         if not isinstance(output, Mapping):
             return injection.end_forward(output)
         loss = injection.end_forward(output.get("loss"))

@@ -74,8 +74,7 @@ class UserCode:
         trainer = self._trainer
         schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
         return (
-            not trainer.lightning_module.automatic_optimization
-            or self.runs_in(BATCH_HOOKS)
+            self.runs_in(BATCH_HOOKS)
             or any(not type(scheduler).__module__.startswith("torch.") for scheduler in schedulers)
             or any(map(_may_use_the_model, trainer.fit_loop._combined_loader.flattened))
         )

@@ -17,27 +17,26 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_llmft.engine.policy import AlarmPolicy
 from lightning_llmft.engine.step import Engine
 from lightning_llmft.integrations.host import warn_of_refused_checkpoint
 from lightning_llmft.integrations.lightning.hooks import BATCH_HOOKS, CHECKPOINT_HOOKS, STEP_HOOKS, UserCode
-from lightning_llmft.integrations.lightning.host import LightningHost, on_teardown, own_module, parallelism_of
+from lightning_llmft.integrations.lightning.host import LightningHost, own_module, parallelism_of
 from lightning_llmft.integrations.lightning.private import require_closure_names
 from lightning_llmft.integrations.lightning.restarts import Positions, Requeue
 from lightning_llmft.integrations.lightning.state import LightningSources
-from lightning_llmft.integrations.parts import Parts
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.run_state import loss_scale, training_state
-from lightning_llmft.integrations.session import Session
 from lightning_llmft.integrations.support import common_problems, refusal, several_passes
 from lightning_llmft.io.phases import phase
+from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints, seal_checkpoint
 from lightning_llmft.recovery.ports import AfterBackward, LossFilter
 from lightning_llmft.recovery.python_state.state import Sources
-from lightning_llmft.recovery.snapshots import KEPT
+
+Wrapper = tuple[object, str, Callable[..., Any]]
 
 
-class _NoUpdate(BaseException):
+class NoUpdate(BaseException):
     """Unwinds from the closure, past the optimizer. Not an ``Exception``, so that user code lets it through."""
 
 
@@ -48,17 +47,6 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 def _filtered(step: Callable[[], Any], drop: LossFilter) -> Any:
     result = step()
     return result if result.closure_loss is None else replace(result, closure_loss=drop(result.closure_loss))
-
-
-def protect_fit(trainer: Trainer, make_policy: Callable[[Session], AlarmPolicy] | None = None) -> None:
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    parts = Parts.among(callbacks, callbacks)
-    assert parts is not None
-    # A snapshot that the ranks do not confirm comes a step or two later.
-    depth = KEPT * (parts.recovery.snapshot_every + 2) if parts.recovery else 0
-    depth = depth or int(bool(parts.detector and parts.detector.stop_on_alarm))
-    on_teardown(trainer, (exits := ExitStack()).close)
-    Session(LightningLoop(trainer, parts.observers, depth), parts, exits, make_policy)
 
 
 class LightningLoop(LightningHost):
@@ -73,8 +61,8 @@ class LightningLoop(LightningHost):
         self._run_batch = self._optimization.run
         self._save = trainer.save_checkpoint
         self._positions = Positions(trainer, stop_depth)
-        module, self.parallelism = trainer.lightning_module, parallelism_of(trainer)
-        self.state = training_state(module, lambda: trainer.optimizers, self.parallelism)
+        self.parallelism = parallelism_of(trainer)
+        self.state = self._training_state()
         self._sources = LightningSources(trainer, self._user_code, self.state, self.parallelism)
         self.sources: Sources = self._sources
         self.checkpoints = SavedCheckpoints(writes_marks=self.collectives.rank == 0)
@@ -89,13 +77,19 @@ class LightningLoop(LightningHost):
         self._engine: Engine
         self._result: Any = None
 
+    def _training_state(self) -> TrainingState:
+        trainer = self._trainer
+        return training_state(trainer.lightning_module, lambda: trainer.optimizers, self.parallelism)
+
     def recovery_problems(self) -> list[str]:
         module, problems = self._trainer.lightning_module, []
-        if not module.automatic_optimization:
-            problems.append(
-                "manual optimization, where the update cannot be told from the forward pass: use automatic "
-                "optimization, or a Fabric loop with Guard"
-            )
+        if not module.automatic_optimization and (self.parallelism.deepspeed or self.parallelism.fsdp1):
+            return [
+                f"manual optimization with {self.parallelism.name}, whose step cannot be left half-way: use automatic "
+                "optimization, or DDP or FSDP2"
+            ]
+        if not (module.automatic_optimization or self.state.trained()):
+            return ["manual optimization without an optimizer: return yours from `configure_optimizers`"]
         if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
             problems.append(
                 "`training_step(dataloader_iter)`, whose batches cannot be recorded: use `training_step(batch, "
@@ -130,10 +124,6 @@ class LightningLoop(LightningHost):
                 engine.abort(error)
                 raise
 
-        def scan_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            engine.before_gradient_hooks()
-            return original(*args, **kwargs)
-
         def validate(original: Callable[[], Any]) -> Any:
             engine.verify(user_code_follows=True)
             return original()
@@ -167,7 +157,7 @@ class LightningLoop(LightningHost):
             self._is_observing = False
             self._sources.logged_by_observers.update(epoch_loop._results.keys() - known)
 
-        wrappers: list[tuple[object, str, Callable[..., Any]]] = [
+        wrappers: list[Wrapper] = [
             *((observer, hook, observe) for observer, hook in user_code.observing_hooks()),
             (epoch_loop, "advance", advance),
             (trainer.fit_loop, "advance", abort_on_error),
@@ -175,22 +165,31 @@ class LightningLoop(LightningHost):
             (trainer.fit_loop, "on_advance_end", end_epoch),
             (trainer.fit_loop, "on_advance_end", abort_on_error),
             (trainer, "save_checkpoint", save_checkpoint),
+            *self._step_wrappers(engine),
         ]
-        if trainer.lightning_module.automatic_optimization:
-            wrappers += [
-                (self._optimization, "run", self._run_live),
-                (self._optimization, "_make_closure", self._closure),
-            ]
-            if user_code.runs_in(("on_after_backward",)):
-                wrappers.append((trainer.precision_plugin, "post_backward", scan_first))
-        else:
-            wrappers += [
-                (epoch_loop.manual_optimization, "run", self._run_manual),
+        for wrapper in wrappers:
+            exits.callback(wrap(*wrapper))
+
+    def _step_wrappers(self, engine: Engine) -> list[Wrapper]:
+        trainer = self._trainer
+        if not trainer.lightning_module.automatic_optimization:
+            return [
+                (trainer.fit_loop.epoch_loop.manual_optimization, "run", self._run_manual),
                 (trainer.strategy, "backward", self._manual_backward),
                 (trainer.strategy, "optimizer_step", self._manual_update),
             ]
-        for wrapper in wrappers:
-            exits.callback(wrap(*wrapper))
+
+        def scan_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            engine.before_gradient_hooks()
+            return original(*args, **kwargs)
+
+        wrappers: list[Wrapper] = [
+            (self._optimization, "run", self._run_live),
+            (self._optimization, "_make_closure", self._closure),
+        ]
+        if self._user_code.runs_in(("on_after_backward",)):
+            wrappers.append((trainer.precision_plugin, "post_backward", scan_first))
+        return wrappers
 
     def _run_live(self, _: object, optimizer: Any, batch_idx: int, kwargs: Any) -> dict[str, Any]:
         trainer, engine = self._trainer, self._engine
@@ -221,7 +220,7 @@ class LightningLoop(LightningHost):
         hook_name, self._after_backward, self._drop = module._current_fx_name, after_backward, drop
         try:
             self._run_batch(optimizer, batch_idx, kwargs)
-        except _NoUpdate:
+        except NoUpdate:
             module._current_fx_name = hook_name
             return False
         return True
@@ -250,7 +249,7 @@ class LightningLoop(LightningHost):
                 if (goes_ahead := self._engine.after_error(error, completes_window)) is None:
                     raise
                 if not goes_ahead:
-                    raise _NoUpdate from None
+                    raise NoUpdate from None
                 return self._result
             if calls == 1:
                 loss, trainer = self._result.loss, self._trainer
@@ -259,7 +258,7 @@ class LightningLoop(LightningHost):
                     loss = loss.float() * trainer.accumulate_grad_batches
                 completes_window = not trainer.fit_loop._should_accumulate()
                 if not after_backward(loss, completes_window) and completes_window:
-                    raise _NoUpdate
+                    raise NoUpdate
             return self._result  # by now the result of the attempt that was kept
 
         closure.closure = compute_and_judge
@@ -280,7 +279,6 @@ class LightningLoop(LightningHost):
         results = trainer.fit_loop.epoch_loop._results
         with ExitStack() as exits:
             for owner, name, value in (
-                (self, "is_reexecuting", True),
                 (trainer.state, "stage", own_module(trainer, "trainer.states").RunningStage.TRAINING),
                 (trainer, "profiler", own_module(trainer, "profilers").PassThroughProfiler()),
                 (trainer.lightning_module, "_current_fx_name", None),
@@ -288,13 +286,20 @@ class LightningLoop(LightningHost):
             ):
                 exits.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
-            for logger in trainer.loggers:
+            with self._muted(), torch.enable_grad():
+                yield
+
+    @contextmanager
+    def _muted(self) -> Iterator[None]:
+        with ExitStack() as exits:
+            exits.callback(setattr, self, "is_reexecuting", self.is_reexecuting)
+            self.is_reexecuting = True
+            for logger in self._trainer.loggers:
                 exits.callback(wrap(logger, "log_metrics", _do_nothing))
             for observer in self._user_code.observers():
                 for hook in STEP_HOOKS:
                     exits.callback(wrap(observer, hook, _do_nothing))
-            with torch.enable_grad():
-                yield
+            yield
 
     def save_checkpoint(self) -> Path:
         path = self.folder / f"llmft-last-good-step={self.step}.ckpt"
@@ -303,7 +308,7 @@ class LightningLoop(LightningHost):
         seal_checkpoint(path, self.step, self.collectives)
         return path
 
-    # Under manual optimization only detection runs. Whatever follows an update in `training_step` is user code.
+    # Manual optimization without recovery. Each update is a step, and what follows it in `training_step` is user code.
 
     def _run_manual(self, original: Callable[..., Any], *args: Any) -> Any:
         self._engine.begin_micro_batch(None, "", adds_to_gradients=False)

@@ -23,14 +23,14 @@ from lightning_llmft.recovery.python_state.saved import save_attributes, save_pl
 _LIGHTNING_INTERNALS = MODULE_INTERNALS | frozenset(vars(LightningModule())) | {"log", "log_dict"}
 
 
-def _progress(tracker: Any) -> list[Register]:
+def progress(tracker: Any) -> list[Register]:
     """Lightning's counters are nested dataclasses."""
     parts = {field.name: getattr(tracker, field.name) for field in dataclasses.fields(tracker)}
     nested = {name: part for name, part in parts.items() if dataclasses.is_dataclass(part)}
     own = [name for name in parts if name not in nested]
     return [
         attributes(tracker, *own),
-        *(register for part in nested.values() for register in _progress(part)),
+        *(register for part in nested.values() for register in progress(part)),
     ]
 
 
@@ -61,7 +61,10 @@ class LightningSources:
             epoch_loop.scheduler_progress,
             epoch_loop.automatic_optimization.optim_progress,
         )
-        self._counters = [register for tracker in trackers for register in _progress(tracker)]
+        self._counters = [register for tracker in trackers for register in progress(tracker)]
+        if not (module := trainer.lightning_module).automatic_optimization:
+            self._counters += progress(epoch_loop.manual_optimization.optim_step_progress)
+            self._counters.append(attributes(module, "_param_requires_grad_state"))
 
     def registers(self) -> list[Register]:
         trainer = self._trainer
