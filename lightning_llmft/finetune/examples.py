@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from lightning_llmft.finetune.chats import Json, Turn, read_tools, read_turns, text_of
-from lightning_llmft.finetune.marks import refuse_token_masks, row_marks, weight_of
+from lightning_llmft.finetune.marks import LABELS, refuse_token_masks, row_marks, weight_of
 from lightning_llmft.finetune.rows import REJECTED, Row, is_blank, matching_layouts, no_layout, preference_pair
 
 _TOOLS = ("tools", "functions")
@@ -63,6 +63,8 @@ def _without_marked(examples: list[Example], marks: list[str], notes: list[str])
         masked += [example] * has_marks
         weighted += [example] * (not {weight, *(turn.weight for turn in answers)} <= {0, 1})
     note_rows(notes, "left out as marked not to be learnt" + f" by `{'`, `'.join(marks)}`" * bool(marks), left_out)
+    for key in (key for key in marks if key in LABELS):
+        note_rows(notes, f"without a `{key}`, which are learnt", [e for e in kept if is_blank(e.row.values.get(key))])
     note_rows(notes, "with answers, or parts of them, that are seen but not learnt", masked)
     note_rows(notes, "with a weight other than 0 or 1, which counts as 1", weighted)
     return kept

@@ -26,7 +26,7 @@ def as_weight(value: Any) -> float | None:
         number = _WORDS[word] if word in _WORDS else float(word.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return None
-    return None if math.isnan(number) else max(number, 0.0)
+    return max(number, 0.0) if math.isfinite(number) else None
 
 
 def weight_of(row: Row, what: str, values: Mapping[str, Any], keys: Sequence[str] = (*WEIGHTS, *LABELS)) -> float:
@@ -48,12 +48,19 @@ def row_marks(rows: Sequence[Row], layouts: Sequence[tuple[str, ...]], *, is_tex
         filled = [row for row in rows if not is_blank(row.values.get(key))]
         words = [str(row.values[key]).strip().casefold() for row in filled]
         weights = list(map(as_weight, words))
-        has_booleans = "true" in words or "false" in words
-        odd = [row for row, weight in zip(filled, weights, strict=True) if weight is None]
-        if key == "label" and not has_booleans and (is_text or odd or not {*weights} <= {0, 1}):
+        is_verdict = key in LABELS
+        odd = [
+            row for row, one in zip(filled, weights, strict=True) if one is None or (is_verdict and one not in (0, 1))
+        ]
+        # One stray cell, such as a total, must not turn verdicts into classes.
+        are_classes = is_text or 2 * len(odd) >= len(filled) or sum(one is not None and one > 1 for one in weights) > 1
+        if key == "label" and are_classes and not {"true", "false"} & {*words}:
             continue
-        if odd and (len(odd) < len(filled) or key == "kto_tag"):
-            raise odd[0].error(f"`{key}` is {odd[0].values[key]!r}, where true or false says whether to learn the row")
+        if odd and (len(odd) < len(filled) or is_verdict):
+            raise odd[0].error(
+                f"`{key}` is {odd[0].values[key]!r}, where true, false, 1 or 0 says whether to learn the row. If it "
+                "means something else, rename the field"
+            )
         if filled and not odd:
             marks.append(key)
     return marks

@@ -127,6 +127,7 @@ def test_rows_that_kto_marks_as_bad_are_left_out(key, no, yes):
         data = load([layout(WRONG) | {key: no}, layout(RIGHT) | {key: yes}])
         assert learnt(data) == f"EIGHT{END}" and "SIX" not in seen(data)
         assert f"marked not to be learnt by `{key}`: 1 (line 1)" in data.summary
+        assert (f"without a `{key}`" in data.summary) == (yes is None and key != "weight")
 
 
 def test_marks_in_tables_and_data_sets():
@@ -169,6 +170,9 @@ REFUSED = {
     "line 1: message 2 has a `mask`": [{"messages": [ASK, WRONG | {"mask": True}]}],
     "line 1: message 2 needs a `begin_offset`": [{"messages": [ASK, WRONG | {"train_detail": [{"train": False}]}]}],
     "line 2: `label` is 'bad'": [{"messages": [ASK, WRONG], "label": label} for label in (True, "bad")],
+    "line 3: `label` is 'n/a'": [{"messages": [ASK, WRONG], "label": label} for label in (0, 1, "n/a")],
+    "line 4: `label` is '2'": [{"messages": [ASK, WRONG], "label": label} for label in (0, 1, 1, 2)],
+    "`weight` is 'inf'": [{"messages": [ASK, WRONG], "label": False, "weight": weight} for weight in (1, "inf")],
     "`completion_mask` marks tokens": [{"text": "ab", "completion_mask": [0, 1]}],
     "`labels` marks tokens": [{"text": "ab", "labels": [-100, 5]}],
     "the fields are 'segments'": [{"segments": [{"label": False, "text": "SIX"}]}],
