@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import shlex
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_llmft import DualRecovery, IOProfiler
 from lightning_llmft.arguments import Problems, user_path
@@ -23,12 +23,13 @@ from lightning_llmft.callbacks.base import find_callback
 from lightning_llmft.cli.config_parser import ConfigParser, check_values
 from lightning_llmft.cli.launch import fit_to_launcher, is_child_of_lightning, noting_own_errors
 from lightning_llmft.cli.output import new_run_folder, without_noise
-from lightning_llmft.cli.resume import check_checkpoint, newest_of_unfinished, note_run
+from lightning_llmft.cli.resume import check_checkpoint, check_index, newest_of_unfinished, note_run, plain_values_only
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
 from lightning_llmft.files.yaml_files import naming_lines
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.integrations.lightning.private import fit_without_unpickling
 from lightning_llmft.integrations.lightning.restarts import ChosenStart
+from lightning_llmft.integrations.lightning.stopping import SaveOnSignal, Stopped
 from lightning_llmft.io.schema import FOLDER_VARIABLE
 from lightning_llmft.recovery.strikes import STRIKE_LOG_NAME
 
@@ -47,9 +48,14 @@ def _run(argv: list[str]) -> int:
         with naming_lines(configs, overridden=options):
             cli = _RecipeCLI(argv, configs)
         try:
-            cli.fit()
-        except SIGTERMException:  # on its own it would exit with 0, as if the run had finished
-            return 128 + signal.SIGTERM
+            with contextlib.closing(SaveOnSignal(cli.folder / "checkpoints")) as stop:
+                cli.fit(stop)
+        except Stopped as stopped:
+            if cli.trainer.is_global_zero:
+                saved = f"Saved and verified {stopped.checkpoint}" if stopped.checkpoint else "Nothing new was saved"
+                print(f"Stopped by {stopped.number.name} before step {cli.trainer.global_step}. {saved}.")
+                print("To go on, repeat the command.", flush=True)
+            return 0 if is_child_of_lightning() else 128 + stopped.number
         except UnrecoverableFault as error:
             if cli.trainer.is_global_zero:
                 raise
@@ -131,7 +137,7 @@ class _RecipeCLI(LightningCLI):
                 self.folder.rmdir()
             raise ConfigurationError(f"trainer: {error}") from error
 
-    def fit(self) -> None:
+    def fit(self, stop: SaveOnSignal) -> None:
         trainer = self.trainer
         final = _FinalCheckpoint(self.folder / "checkpoints")
         if trainer.checkpoint_callback:
@@ -146,9 +152,11 @@ class _RecipeCLI(LightningCLI):
         if self._profiler and not find_callback(trainer, IOProfiler):
             trainer.callbacks.append(self._profiler)  # type: ignore[attr-defined]
         start = ChosenStart(functools.partial(_start, self.folder, self.config.ckpt_path, self.config.resume))
-        trainer.callbacks.append(start)  # type: ignore[attr-defined]
+        trainer.callbacks += [start, stop]  # type: ignore[attr-defined]
         try:
-            fit_without_unpickling(trainer, self.model, self.datamodule)
+            is_sharded = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
+            with plain_values_only() if is_sharded else contextlib.nullcontext():
+                fit_without_unpickling(trainer, self.model, self.datamodule)
         except (MisconfigurationException, ValueError, RuntimeError) as error:
             # Lightning checks some settings only once it has the data, and two with a bare error.
             if isinstance(error, MisconfigurationException) or re.search(_LATE_COMPLAINTS, str(error)):
@@ -168,6 +176,7 @@ class _RecipeCLI(LightningCLI):
 
 def _start(run: Path, named: str | None, resume: bool) -> Path | None:
     if resume and (found := newest_of_unfinished(run)):
+        check_index(found)
         print(f"Going on with an unfinished run, from {found}. To start afresh, add: --resume false", flush=True)
         return found
     return None if named is None else Path(named)

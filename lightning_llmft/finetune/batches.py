@@ -1,5 +1,8 @@
 """Pads token sequences into batches, in an order that repeats and resumes."""
 
+import os
+import signal
+import threading
 import warnings
 from collections.abc import Iterator
 from itertools import islice
@@ -34,6 +37,19 @@ def collate(samples: list[Sample]) -> Batch:
         "attention_mask": pad_sequence([torch.ones_like(s.tokens) for s in samples], batch_first=True).long(),
         "labels": pad_sequence([s.labels for s in samples], batch_first=True, padding_value=IGNORED).long(),
     }
+
+
+def outlast_sigterm(_: int) -> None:
+    """For a loader's workers. A node's shutdown signals them too, and one that dies takes the last step with it."""
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
 
 
 class ResumableLoader(StatefulDataLoader[Sample]):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.finetune.batches import ResumableLoader, Sample, Samples, collate
+from lightning_llmft.finetune.batches import ResumableLoader, Sample, Samples, collate, outlast_sigterm
 from lightning_llmft.finetune.examples import read_examples
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL, load_tokenizer
 from lightning_llmft.finetune.sources import DEFAULT_SOURCE, read_rows
@@ -139,6 +139,7 @@ class TextData(LightningDataModule):
             "batch_size": self.batch_size,
             "num_workers": self.num_workers,
             "collate_fn": collate,
+            "worker_init_fn": outlast_sigterm,
             # Without a generator of its own, each pass draws from the global RNG and so shifts dropout.
             "generator": torch.Generator().manual_seed(self.seed),
         }

@@ -26,8 +26,8 @@ if [[ -s $LLMFT_ERROR_FILE ]] && ((status > 128)); then
     exit 1
 fi
 
-# 75 is a persistent fault, and above 128 a signal. Anything else would only happen again.
-if ((status != 75 && status <= 128)); then
+# 75 is a persistent fault, and above 128 a signal. Anything else would only happen again, and 130 is Ctrl-C.
+if ((status == 130 || (status != 75 && status <= 128))); then
     exit "$status"
 fi
 if ((${SLURM_RESTART_COUNT:-0} >= ${LLMFT_MAX_RESTARTS:-20})); then

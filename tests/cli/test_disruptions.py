@@ -44,8 +44,7 @@ def llmft_fit(out, how=None, status=0):
     expect(main(["fit", f"--config={RECIPE}", *options, f"--trainer.callbacks+={__name__}.Disrupt"]), status)
 
 
-# After SIGTERM, Lightning finishes the step and saves what is due.
-@pytest.mark.parametrize(("how", "status", "saved"), [("SIGINT", 1, 4), ("SIGTERM", 143, 6), ("full disk", 1, 4)])
+@pytest.mark.parametrize(("how", "status", "saved"), [("SIGINT", 130, 6), ("SIGTERM", 143, 6), ("full disk", 1, 4)])
 def test_a_disrupted_fit_goes_on_to_the_same_model(how, status, saved):
     run_on_ranks(1, llmft_fit, out="runs", how=how, status=status)
     assert latest_checkpoint("runs").name.endswith(f"step={saved}.ckpt") and not list(Path("runs").glob("*/model"))
