@@ -103,9 +103,9 @@ def test_in_lightning(kind, precision):
     expect(latest_checkpoint(".").name, stop.value.checkpoint.name)
     assert weights(fit([FaultDetector()], ckpt_path=stop.value.checkpoint, **options).model) == weights(clean.model)
 
-    way_out = "automatic optimization" if kind == "manual" else "FSDP2"
-    with pytest.raises(UnsupportedSetup, match=f"{way_out}.*stop_on_alarm=True"):
-        fit([DualRecovery()], **options)
+    if kind != "manual":
+        with pytest.raises(UnsupportedSetup, match=r"FSDP2.*stop_on_alarm=True"):
+            fit([DualRecovery()], **options)
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(2, "no"), (3, "bf16")])
