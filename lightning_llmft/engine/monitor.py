@@ -209,8 +209,9 @@ class Monitor:
 
         def find() -> Alarm | None:
             rate = max((float(rate) for rate in rates if rate is not None), default=1.0)
-            # DeepSpeed keeps its moments for flat buffers, whose gradients nothing here sees.
-            unknown = stats.job.gradient_bound if stats.job and not stats.applied.names else 0.0
+            # DeepSpeed keeps its moments for flat buffers, which no gradient is named after.
+            is_unnamed = self._loop.parallelism.deepspeed or not stats.applied.names
+            unknown = stats.job.gradient_bound if stats.job and is_unnamed else 0.0
             return find_jump(step, before.sizes.result(), after.sizes.result(), stats.applied, rate, unknown)
 
         self._find_jump = find
