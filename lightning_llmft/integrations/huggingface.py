@@ -181,7 +181,9 @@ class HuggingFaceLoop(SteppedLoop):
         return list(filter(takes_part, self._trainer.callback_handler.callbacks))
 
     def has_hooks_between_steps(self) -> bool:
-        return bool(self._user_callbacks(_BETWEEN_STEP_HOOKS))
+        # DeepSpeed has updated by then.
+        late = ("on_pre_optimizer_step",) if self.parallelism.deepspeed else ()
+        return bool(self._user_callbacks(_BETWEEN_STEP_HOOKS + late))
 
     def _user_code_follows(self) -> bool:
         # A subclass may generate samples with the model between steps, merging adapters as it does.
