@@ -85,7 +85,10 @@ class Snapshots:
         # Optimizers allocate lazily. Until this one has, expect Adam's two moments.
         coming = 0 if moments else _moments_per_weight(self._state)
         constant = sum(sizes.values()) - weights - moments
-        size = constant + KEPT * ((1 + coming) * weights + moments)
+        # Where the optimizer holds master weights, the model's own change as well.
+        resting = self._state.latest_index.frozen.union(trained)
+        working = sum(sizes[name] for name, slot in slots.items() if slot.kind == "parameter" and name not in resting)
+        size = constant - working + KEPT * ((1 + coming) * weights + moments + working)
         on_host = all(weight.is_cpu for weight in trained.values())
         growth = (1 + coming) * sum(map(_size, trained.values())) if on_host else 0
         self._collectives.together(lambda: self._store.require(size, also_on_host=growth))
