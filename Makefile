@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all gpu-report lint wheel
+.PHONY: demo test test-all test-oldest trainers gpu-report lint wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/llmft demo
@@ -12,6 +12,16 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
+
+# The lowest version that pyproject.toml admits of each dependency. That torch is a download of several GB.
+OLDEST ?= runs/environments/oldest
+test-oldest: $(VENV)/.installed
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[recipes,slurm,test]" pytorch-lightning==2.5.5
+	$(OLDEST)/bin/pytest -q -n 2 -m "not slow" $(ARGS)
+
+trainers: $(VENV)/.installed
+	$(BIN)/python recipes/trainers/check.py $(ARGS)
 
 # Installs nothing, since a GPU host may have no network. Without a .venv, it uses the host's own Python.
 gpu-report:

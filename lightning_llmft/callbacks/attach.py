@@ -1,14 +1,25 @@
 """The callbacks in transformers' Trainer."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from lightning_llmft.callbacks.runner import CallbackRunner
-from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives
+from lightning_llmft.integrations.versions import require_names
 from lightning_llmft.io.phases import within
+
+_PRIVATE_NAMES = (
+    "_clip_grad_norm",
+    "_evaluate",
+    "_get_grad_norm",
+    "_get_output_dir",
+    "_save_checkpoint",
+    "get_batch_samples",
+)
 
 
 def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
@@ -23,6 +34,13 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
         )
     if vars(trainer).get("_has_llmft"):
         raise ConfigurationError("attach: this Trainer has its callbacks already. Pass them all in one call.")
+    wrap(trainer, "train", protected_train(trainer, callbacks))
+    trainer._has_llmft = True
+
+
+def protected_train(trainer: Any, callbacks: Sequence[Any]) -> Callable[..., Any]:
+    """Returns what takes the place of ``trainer.train``. Its first argument is the original."""
+    require_names("transformers", trainer, _PRIVATE_NAMES)
     from lightning_llmft.integrations.huggingface import HuggingFaceLoop
     from lightning_llmft.integrations.huggingface_checkpoints import checkpoint_to_resume, keep_checkpoints
 
@@ -36,6 +54,9 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
         return original(*args, **kwargs)
 
     def finish_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if trainer.state.global_step > runner.step and not runner.has_started:
+            message = f"{type(trainer).__name__} has trained without `training_step`, so nothing was protected."
+            warnings.warn(message, LLMFTWarning, stacklevel=2)
         runner.finish()
         return original(*args, **kwargs)
 
@@ -64,5 +85,4 @@ def attach(trainer: Any, callbacks: Sequence[Any]) -> None:
                     runner.fail(error)
                 raise
 
-    wrap(trainer, "train", train)
-    trainer._has_llmft = True
+    return train

@@ -52,6 +52,16 @@ class LLMFTCallback(Callback, StandaloneCallback):
                 self._reset()
         self._bring_default(trainer, pl_module, stage)
 
+    def _point_to_attach(self, *_: Any, **__: Any) -> None:
+        name = type(self).__name__
+        raise ConfigurationError(
+            f"{name} is no TrainerCallback, since those cannot run a step again. Do not give it to the Trainer, "
+            f"but call `lightning_llmft.attach(trainer, callbacks=[{name}(...)])` before `trainer.train()`."
+        )
+
+    # The first hooks that transformers' Trainer may call.
+    on_init_end = on_train_begin = on_prediction_step = on_log = _point_to_attach
+
     def _described(self) -> str:
         return (
             f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._SAME_ON_ALL_RANKS)})"

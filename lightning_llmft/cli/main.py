@@ -19,6 +19,7 @@ _COMMANDS = {
     "detector": "train or evaluate a detector model on campaigns",
     "fit": "fine-tune a language model from a recipe",
     "io": "trace a job's I/O, compare the tools, and advise on checkpoints",
+    "run": "protect an unedited script or trainer command",
     "strikes": "list the devices that had faults, and the hosts to exclude",
 }
 _NEED_RECIPES = ("abft", "demo", "fit")

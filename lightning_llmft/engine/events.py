@@ -106,6 +106,11 @@ class UntracedWrites(Event):
 
 
 @dataclass(frozen=True)
+class EarlySnapshots(Event):
+    pass
+
+
+@dataclass(frozen=True)
 class Rewinds(Event):
     attributes: list[str]
 

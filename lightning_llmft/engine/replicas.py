@@ -79,7 +79,8 @@ class Replicas:
         """Those that a recipe may never have kept equal. DDP leaves no such doubt about what all ranks hold."""
         early, whole = self.updates <= _EARLY_UPDATES, self._loop.parallelism.has_whole_replicas
         doubtful = (early and not whole) or self._loop.parallelism.has_local_updates
-        return [name for name in names if doubtful or name in self._partial]
+        unsynced = tuple(self._loop.state.companions) if early else ()  # no wrapper has broadcast those
+        return [name for name in names if doubtful or name in self._partial or name.startswith(unsynced)]
 
     def set_apart(self, names: list[str], *, meant: bool) -> None:
         self._apart.update(names)

@@ -261,10 +261,10 @@ class Engine:
         self._between_steps.open(opening)
         self.policy.before_user_code(thorough=opening is Opening.VERIFIED)
 
-    def verify(self, *, user_code_follows: bool) -> bool:
+    def verify(self, *, user_code_follows: bool, only_reads: bool = False) -> bool:
         """To be called before the state leaves the loop, as a metric or a file. Returns whether it is good.
 
-        Every rank must call it.
+        Every rank must call it. If the code that follows ``only_reads`` as a rule, a change without a trace is a fault.
         """
         if self._has_begun and self.is_at_rest and not self._has_halted:
             with self._working("llmft.verify"):
@@ -277,7 +277,8 @@ class Engine:
                 if not self._loop.collectives.is_alone:
                     self.policy.review()
                 if user_code_follows or was_open:
-                    self._hand_over(Opening.VERIFIED)
+                    is_traced = only_reads and not self._verifier.is_wary
+                    self._hand_over(Opening.UNSCANNED if is_traced else Opening.VERIFIED)
         return self.health.is_good
 
     def _verify(self, touched: list[str] | None = None) -> None:

@@ -17,13 +17,17 @@ from transformers import Trainer
 from lightning_llmft.integrations import sources
 from lightning_llmft.integrations.caught import Caught, gradient_marks
 from lightning_llmft.integrations.host import local_folder
+from lightning_llmft.integrations.huggingface_rollouts import ROLLOUT_ATTRIBUTES, Rollouts, reward_problems
 from lightning_llmft.integrations.patching import wrap
 from lightning_llmft.integrations.runtimes import accelerate_collectives, accelerate_registers
-from lightning_llmft.integrations.stepped import SteppedLoop
+from lightning_llmft.integrations.stepped import SteppedLoop, user_module
 from lightning_llmft.integrations.support import names_callback
+from lightning_llmft.integrations.versions import require_names
+from lightning_llmft.pytorch.parallelism import Parallelism
 from lightning_llmft.pytorch.registers import Register
 from lightning_llmft.pytorch.user_code import names_used
 from lightning_llmft.recovery.python_state.cells import Table
+from lightning_llmft.recovery.python_state.saved import LONGEST_SEQUENCE
 
 _BETWEEN_STEP_HOOKS = (
     "on_step_begin",
@@ -34,6 +38,8 @@ _BETWEEN_STEP_HOOKS = (
     "on_epoch_begin",
 )
 _WRAPPED = ("train", "training_step", "compute_loss", "log", "_evaluate", "_save_checkpoint", "get_batch_samples")
+# Set once training has begun.
+_RUNNING = ("_tr_loss", "_globalstep_last_logged", "current_gradient_accumulation_steps")
 # What the Trainer's own code sets. The rest belongs to a subclass, such as TRL's metrics and token count.
 _TRAINER_INTERNALS = frozenset(_WRAPPED).union(
     *(
@@ -59,12 +65,18 @@ class HuggingFaceLoop(SteppedLoop):
     def __init__(
         self, trainer: Any, model: torch.nn.Module, observers: Sequence[object], save: Callable[[], Path]
     ) -> None:
+        require_names("transformers", trainer, _RUNNING)
         accelerator, folder = trainer.accelerator, local_folder(trainer.args.output_dir)
         collectives = accelerate_collectives(accelerator)
         super().__init__(model, [trainer.optimizer], collectives, folder, trainer.state.global_step, accelerator.scaler)
         self._trainer, self._observers, self._save = trainer, observers, save
+        self._held_models = _held_models(trainer, self.model)
+        for name, wrapper in self._held_models.items():
+            self.state.companions[f"trainer.{name}"] = companion = user_module(wrapper)
+            self.parallelism.companions.append(Parallelism(companion, wrapper, collectives.size))
+        self._rollouts = Rollouts(trainer, self) if Rollouts.are_drawn_by(trainer) else None
         self._in_pass = False
-        self._serial = 0
+        self._serial = self.excursions = 0
         self._entry: _Entry | None = None
         self._live: _Entry | None = None
         self._repeated: tuple[_Entry, Tensor] | None = None
@@ -90,6 +102,11 @@ class HuggingFaceLoop(SteppedLoop):
 
         exits.callback(wrap(trainer, "compute_loss", compute_loss))
         exits.callback(wrap(trainer.accelerator, "backward", backward))
+        if self._rollouts:
+            self._rollouts.install(exits)
+
+    def recovery_problems(self) -> list[str]:
+        return super().recovery_problems() + reward_problems(self._trainer)
 
     def _noting_errors(self, part: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A subclass may catch an error and drop the batch. It then gets the same error when that runs again."""
@@ -107,11 +124,18 @@ class HuggingFaceLoop(SteppedLoop):
             raise
 
     def training_step(self, original: Callable[..., Tensor], model: Any, *args: Any, **kwargs: Any) -> Tensor:
-        trainer, self._serial = self._trainer, self._serial + 1
+        trainer = self._trainer
+        # The Trainer does that within the step. A schedule-free optimizer then moves every weight, which is an edit.
+        if callable(train := getattr(trainer.optimizer, "train", None)):
+            train()
+        samples = self._rollouts.draw(model, args[0] if args else kwargs["inputs"]) if self._rollouts else None
+        self._serial += 1
         entry = _Entry(self._serial, self.step, trainer._globalstep_last_logged, trainer._tr_loss.clone())
 
         def run(batch: Any) -> Tensor:
             self._in_pass, self._entry = True, entry
+            if self._rollouts:
+                self._rollouts.samples = batch[2]
             try:
                 loss = original(model, *batch[0], **batch[1])
             finally:
@@ -120,12 +144,9 @@ class HuggingFaceLoop(SteppedLoop):
                 self._add_again(entry, loss)
             return loss
 
-        # The Trainer does that within the step. A schedule-free optimizer then moves every weight, which is an edit.
-        if callable(train := getattr(trainer.optimizer, "train", None)):
-            train()
         one = self.new_pass(run, closes_window=trainer.accelerator.sync_gradients)
         self._live = entry
-        loss = self.run_live(one, (args, kwargs))
+        loss = self.run_live(one, (args, kwargs, samples))
         self._live = None
         if entry.caught:
             entry.caught.error.__traceback__ = None  # its frames hold activations
@@ -145,6 +166,7 @@ class HuggingFaceLoop(SteppedLoop):
     @contextmanager
     def reexecuting(self) -> Iterator[None]:
         trainer, self._repeated = self._trainer, None
+        self.excursions += 1
         with super().reexecuting(), ExitStack() as exits:
             exits.callback(wrap(trainer, "log", lambda *_, **__: None))
             yield
@@ -206,7 +228,7 @@ class HuggingFaceLoop(SteppedLoop):
         callbacks = self._user_callbacks(["on_pre_optimizer_step"])
         return [
             *super().searched_tables(),
-            Table.of("trainer", self._trainer, _TRAINER_INTERNALS),
+            Table.of("trainer", self._trainer, _TRAINER_INTERNALS.union(self._held_models, ROLLOUT_ATTRIBUTES)),
             *(Table.of(type(callback).__name__, callback, rewind_flags=False) for callback in callbacks),
         ]
 
@@ -224,3 +246,20 @@ class HuggingFaceLoop(SteppedLoop):
 
     def save_checkpoint(self) -> Path:
         return self._save()
+
+
+def _held_models(trainer: Any, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Reference, teacher and reward models: those of the trainer's attributes that no optimizer of its own holds."""
+    held: dict[str, Any] = {}
+    for name, value in vars(trainer).items():
+        is_short_list = isinstance(value, list | tuple) and len(value) <= LONGEST_SEQUENCE
+        held |= {f"{name}.{number}": one for number, one in enumerate(value)} if is_short_list else {name: value}
+    optimizers = (one for one in held.values() if isinstance(one, torch.optim.Optimizer))
+    trained = {id(weight) for one in optimizers for group in one.param_groups for weight in group["params"]}
+    own, found = set(map(id, model.parameters())), {}
+    for name, value in held.items():
+        if isinstance(value, torch.nn.Module) and not any(one is model for one in value.modules()):
+            weights = set(map(id, value.parameters())) - own
+            if weights and trained.isdisjoint(weights):
+                found[name] = value
+    return found

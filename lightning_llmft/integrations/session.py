@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
+from lightning_llmft import run_notes
 from lightning_llmft.abft.training import TrainingChecks
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.engine.attribution import FaultAttribution
@@ -106,6 +107,8 @@ class Session:
         sink.event(self._start_event(policy))
         exits.callback(sink.finish)
         loop.attach(engine, exits)
+        if detector:
+            run_notes.leave("protected")
 
     def executor(self, track: Sequence[object]) -> tuple[Executor, StepLog, PythonState, AttributeWatch]:
         """With the log that it runs steps from, and what that needs."""

@@ -76,6 +76,6 @@ def common_searched_tables(
         return Table.of(plain_name(name), module, ignored | managed[id(module)] if id(module) in managed else ignored)
 
     return [
-        *(table(name, module) for name, module in state.model.named_modules() if not isinstance(module, Metric)),
+        *(table(name, module) for name, module in state.named_modules() if not isinstance(module, Metric)),
         *(Table.of("optimizer", optimizer, _OPTIMIZER_INTERNALS) for optimizer in state.all_optimizers),
     ]

@@ -73,7 +73,7 @@ class SteppedLoop:
         step: int,
         scaler: Any,
     ) -> None:
-        self.wrapper, self.model = wrapper, _user_module(wrapper)
+        self.wrapper, self.model = wrapper, user_module(wrapper)
         self.collectives, self.folder, self.root, self.step = collectives, folder, folder, step
         self.parallelism = Parallelism(self.model, wrapper, collectives.size)
         self.optimizers = list(optimizers)
@@ -410,7 +410,7 @@ def _plain_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def _user_module(module: nn.Module) -> nn.Module:
+def user_module(module: nn.Module) -> nn.Module:
     """Without the wrappers around it, so that names are those of the user's own model."""
     children, kind = module._modules, type(module).__name__
     if isinstance(module, DataParallel):
@@ -419,10 +419,10 @@ def _user_module(module: nn.Module) -> nn.Module:
             "show the process one GPU, with CUDA_VISIBLE_DEVICES."
         )
     if (inner := children.get("_forward_module") or children.get("_fsdp_wrapped_module")) is not None:
-        return _user_module(inner)
+        return user_module(inner)
     if isinstance(module, DistributedDataParallel) or kind == "DeepSpeedEngine":
-        return _user_module(module.module)  # type: ignore[arg-type]
+        return user_module(module.module)  # type: ignore[arg-type]
     # What was compiled directly keeps its wrapper, by which the probes know it.
-    if (inner := children.get("_orig_mod")) is not None and (found := _user_module(inner)) is not inner:
+    if (inner := children.get("_orig_mod")) is not None and (found := user_module(inner)) is not inner:
         return found
     return module

@@ -19,7 +19,7 @@ from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.measure.stamps import DictVersions
 from lightning_llmft.pytorch.modules import plain_name
-from lightning_llmft.pytorch.offloading import HOOK, offloaded_tensors
+from lightning_llmft.pytorch.offloading import HOOK, Offloaded, offloaded_tensors
 from lightning_llmft.pytorch.quantised import CODE_BOOK, code_books, is_scale, scales_of
 from lightning_llmft.pytorch.shards import is_distributed, local
 from lightning_llmft.pytorch.writes import Contents, storage_key
@@ -51,11 +51,12 @@ class TensorIndex:
     """
 
     def __init__(self, state: "TrainingState", slots: dict[str, Slot]) -> None:
-        model, optimizers, groups = state.model, state.all_optimizers, state.parameter_groups()
-        self._model, self.slots, self.names = model, slots, tuple(slots)
+        optimizers, groups = state.all_optimizers, state.parameter_groups()
+        self._named_modules, self.slots, self.names = state.named_modules(), slots, tuple(slots)
+        self._offloaded = state.offloaded()
         self.tensors = [slot.tensor for slot in slots.values()]
         self.shards = list(map(local, self.tensors))
-        self.modules = list(model.modules())
+        self.modules = [module for _, module in self._named_modules]
         self.metrics = [module for module in self.modules if isinstance(module, Metric)]
         tables = [module._parameters for module in self.modules]
         self.parameters = [weight for table in tables for weight in table.values() if weight is not None]
@@ -104,7 +105,7 @@ class TensorIndex:
         # TorchScript's tables are no dicts, and a lazy parameter comes to life in place.
         self._can_watch = all(isinstance(table, dict) for table in tables) and not any(map(is_lazy, self.parameters))
         # Offloaded tensors are other objects after every pass, for as long as their hooks stay.
-        passing = {(id(one.table), one.key) for one in offloaded_tensors(self._model)}
+        passing = {(id(one.table), one.key) for one in self._offloaded}
         for table in tables if self._can_watch else ():
             contents.add(table, [key for key in table if (id(table), key) not in passing])
         for module in self.modules:
@@ -178,7 +179,7 @@ class TensorIndex:
         """Including those that hold ``None``, or a tensor that has another name too."""
         return {
             (plain_name(f"{path}.") if path else "") + key: (module._buffers, key)
-            for path, module in self._model.named_modules()
+            for path, module in self._named_modules
             for key in module._buffers.keys()  # noqa: SIM118
         }
 
@@ -206,12 +207,17 @@ class TensorIndex:
 
 
 class TrainingState:
-    """A model and its optimizers. Users add and remove tensors, so every use checks that the index still holds."""
+    """A model and its optimizers. Users add and remove tensors, so every use checks that the index still holds.
+
+    Attributes:
+        companions: Models that the steps only read, such as DPO's reference model, by the prefix of their names.
+    """
 
     def __init__(
         self, model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]], *, wrapper_swaps_parameters: bool = False
     ) -> None:
         self.model, self.wrapper_swaps_parameters = model, wrapper_swaps_parameters
+        self.companions: dict[str, nn.Module] = {}
         self._optimizers = optimizers
         self._nested: tuple[list[Optimizer], list[Optimizer]] = [], []
         self._index: TensorIndex | None = None
@@ -227,6 +233,14 @@ class TrainingState:
         if (outer := self.optimizers) != self._nested[0]:
             self._nested = outer, _with_wrapped(outer)
         return self._nested[1]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        seen: set[nn.Module] = set()
+        roots = {"": self.model} | self.companions
+        return [named for prefix, root in roots.items() for named in root.named_modules(seen, prefix)]
+
+    def offloaded(self) -> list[Offloaded]:
+        return [one for root in (self.model, *self.companions.values()) for one in offloaded_tensors(root)]
 
     def index(self) -> TensorIndex:
         if self._index is None or not self._index.is_current(self.all_optimizers, self.parameter_groups()):
@@ -260,7 +274,7 @@ class TrainingState:
         """Parameters and buffers, listed afresh. A tied tensor appears once, under its first name."""
         slots: dict[str, Slot] = {}
         seen: set[int] = set()
-        offloaded = {(id(one.table), one.key): one for one in offloaded_tensors(self.model)}
+        offloaded = {(id(one.table), one.key): one for one in self.offloaded()}
 
         def add(name: str, kind: Any, container: Any, key: Any) -> None:
             if elsewhere := offloaded.get((id(container), key)):
@@ -272,7 +286,7 @@ class TrainingState:
                 seen.add(id(tensor))
                 slots[name] = Slot(kind, tensor, container, key)
 
-        for path, module in self.model.named_modules():
+        for path, module in self.named_modules():
             if not (len(module._parameters) or len(module._buffers)):
                 continue
             prefix = plain_name(f"{path}.") if path else ""

@@ -73,14 +73,14 @@ class OutputProbes:
         self._index, self._modes = index, Contents()
         # A probe inside compiled code, or inside a frozen encoder layer with its fused fast path, changes
         # which kernels run, and with them the bits.
-        hidden = compiled_modules(self._model)
-        for module in index.modules:
+        hidden, modules = compiled_modules(self._model), list(self._model.modules())
+        for module in modules:
             is_fusable = isinstance(module, nn.TransformerEncoderLayer)
             if (is_fusable and not module.training) or isinstance(module, torch.jit.ScriptModule):
                 hidden.update(module.modules())
             if module._modules:
                 self._modes.add_entries(vars(module), [_CALL, "forward", *["training"] * is_fusable])
-        covered = {part for module in index.modules for part in _parts_of_adapter(module)}
+        covered = {part for module in modules for part in _parts_of_adapter(module)}
         # Blocks too: a norm turns a huge value in the residual stream into zeros, which no leaf would show.
         layers = [
             (plain_name(name), module)
@@ -94,7 +94,7 @@ class OutputProbes:
         self._probes, self._layers = [], {}
         for name, module in probed:
             # A held output keeps its graph alive, so none is held past the end of the network.
-            is_outermost = bool(module._modules) and 2 * sum(1 for _ in module.modules()) > len(index.modules)
+            is_outermost = bool(module._modules) and 2 * sum(1 for _ in module.modules()) > len(modules)
             self._add_probe(Layer(name, module, is_outermost))
 
     def probe_base_of(self, adapter: Layer) -> None:

@@ -33,6 +33,7 @@ class Parallelism:
         ddp, deepspeed: The wrapper of that kind, if there is one.
         fsdp1, fsdp2: The modules that are sharded as one unit.
         has_local_updates: Set by a loop that has updated without a reduce, as local SGD does.
+        companions: The same for each model that the steps only read.
     """
 
     def __init__(self, model: nn.Module, wrapper: nn.Module | None = None, ranks: int = 1) -> None:
@@ -44,6 +45,7 @@ class Parallelism:
         self.fsdp2 = _instances(root, "torch.distributed.fsdp", "FSDPModule")
         self._has_dtensors = any(map(is_distributed, model.parameters()))
         self.has_local_updates = False
+        self.companions: list[Parallelism] = []
 
     @property
     def name(self) -> str:
@@ -100,6 +102,8 @@ class Parallelism:
 
     def reshard(self) -> None:
         """A forward pass with no backward leaves the root's weights gathered, in place of the shards."""
+        for companion in self.companions:
+            companion.reshard()
         for unit in self.fsdp2:
             unit.reshard()
         for handle in (unit._handle for unit in self.fsdp1 if unit._handle):
@@ -138,6 +142,8 @@ class Parallelism:
         for flat in (unit._handle.flat_param for unit in self.fsdp1 if unit._handle):
             for info in (*flat._param_infos, *flat._shared_param_infos):
                 managed.setdefault(id(info.module), set()).add(info.param_name)
+        for companion in self.companions:
+            managed |= companion.managed_attributes()
         return managed
 
     def stateful_comm_hook(self) -> str | None:

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 from lightning_llmft.engine.consensus import Findings
+from lightning_llmft.engine.events import EarlySnapshots
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.verifier import StateVerifier
 from lightning_llmft.errors import LLMFTWarning
@@ -16,6 +17,8 @@ from lightning_llmft.recovery.step_log import StepLog
 _RETAINED_BYTES = 256_000_000
 # While no snapshot can be written, they may take this many times as much.
 _OVERDRAFT = 2
+# So many early snapshots in a row are the recipe's habit.
+_HABIT = 5
 
 
 @dataclass(eq=False)
@@ -40,7 +43,8 @@ class SnapshotSchedule:
 
     def __post_init__(self) -> None:
         self.examined_before = 0
-        self._retained = 0
+        self._retained = self._early_in_a_row = 0
+        self._has_told_habit = False
         self.cut_off = self.is_unconfirmed = self.cuts_off = self._is_asked_for = self._is_put_off = False
 
     def is_due(self) -> bool:
@@ -61,12 +65,29 @@ class SnapshotSchedule:
         with phase("snapshot"):
             sums, own = self._verifier.sums.by_name(), self._verifier.self_updating
             self._snapshots.take(self._loop.step, sums, own if overlap else None)
+        self._note_if_early()
         self.cuts_off = self._attributes.note_snapshot() or self.cut_off
         self.is_unconfirmed, self.cut_off, self._is_asked_for, self._is_put_off = True, False, False, False
         self._sink.count("snapshots")
         if self._loop.collectives.is_alone:
             self._log.edits = []
             self._confirm(self.cuts_off)
+
+    def _note_if_early(self) -> None:
+        kept, is_full = self._snapshots.kept, self._retained > self._most_retained
+        is_early = len(kept) > 1 and 2 * (kept[-1].step - kept[-2].step) <= self._every and (self.cut_off or is_full)
+        self._early_in_a_row = self._early_in_a_row + 1 if is_early else 0
+        if self._early_in_a_row < _HABIT or self._has_told_habit:
+            return
+        if not self.cut_off:
+            cause = "the batches since the last one take too much memory"
+        elif self._attributes.hooks_changed:
+            cause = "the recipe keeps adding or removing hooks"
+        else:
+            cause = "the recipe keeps changing the state or the model in ways that cannot be run again"
+        self._has_told_habit = True
+        message = f"step {self._loop.step}: snapshots come more often than every {self._every} steps, because {cause}."
+        self._sink.event(EarlySnapshots(message=message))
 
     def put_off(self, error: OSError) -> bool:
         """After ``take`` has failed. Returns whether the older snapshot can serve until the next try."""

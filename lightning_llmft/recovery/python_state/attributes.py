@@ -15,6 +15,8 @@ from lightning_llmft.recovery.python_state.state import PythonState, WatchedScan
 from lightning_llmft.text import listed
 
 _hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+# transformers adds it again whenever checkpointing is switched back on, as DPO and GRPO do in every step.
+_IDEMPOTENT_HOOK = "make_inputs_require_grads"
 
 
 class AttributeWatch:
@@ -141,5 +143,11 @@ class AttributeWatch:
             tables = [table for one in index.modules for table in _hooks_of(one)]
             self._hook_tables = index, tables
         tables = [*self._hook_tables[1], *map(attrgetter("_backward_hooks"), index.parameters)]
-        hooks = (getattr(hook, "func", hook) for table in filter(None, tables) for hook in table.values())
-        return sum(not getattr(hook, "__module__", "").startswith("lightning_llmft.") for hook in hooks)
+        return sum(map(_count_hooks, filter(None, tables)))
+
+
+def _count_hooks(table: dict[int, Any]) -> int:
+    hooks = (getattr(hook, "func", hook) for hook in table.values())
+    foreign = (hook for hook in hooks if not getattr(hook, "__module__", "").startswith("lightning_llmft."))
+    names = [getattr(hook, "__name__", "") for hook in foreign]
+    return len(names) - max(names.count(_IDEMPOTENT_HOOK) - 1, 0)

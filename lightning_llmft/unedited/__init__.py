@@ -1,0 +1,1 @@
+"""`llmft run`: protection for scripts and trainers that know nothing of it."""

@@ -1,0 +1,68 @@
+"""What takes the place of Lightning's `Trainer.fit` and transformers' `Trainer.train` under `llmft run`."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_llmft import run_notes
+from lightning_llmft.callbacks.attach import protected_train
+from lightning_llmft.callbacks.dual_recovery import DualRecovery
+from lightning_llmft.callbacks.fault_detector import FaultDetector
+from lightning_llmft.errors import LLMFTError, UnsupportedSetup
+from lightning_llmft.integrations.lightning.host import own_module
+from lightning_llmft.text import say
+from lightning_llmft.unedited.options import OPTIONS_VARIABLE, callbacks_for
+
+_LEFT_ALONE = "the script gives its Trainer lightning_llmft's callbacks itself, so `llmft run` adds none."
+_equipped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def fit(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _noting_errors():
+        if trainer not in _equipped:
+            _equipped.add(trainer)
+            _equip(trainer)
+        return original(*args, **kwargs)
+
+
+def _equip(trainer: Any) -> None:
+    own = trainer.callbacks
+    if any(isinstance(callback, FaultDetector | DualRecovery) for callback in own):
+        if trainer.is_global_zero:
+            say(_LEFT_ALONE)
+        return
+    added = [new for new in _requested() if not any(isinstance(callback, type(new)) for callback in own)]
+    # Checkpoints come last, as the Trainer itself would have ordered them.
+    checkpoint = own_module(trainer, "callbacks").Checkpoint
+    trainer.callbacks = sorted([*own, *added], key=lambda callback: isinstance(callback, checkpoint))
+
+
+def train(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _noting_errors():
+        if not vars(trainer).get("_has_llmft"):
+            return protected_train(trainer, _requested())(original, *args, **kwargs)
+        run_notes.leave("unprotected", _LEFT_ALONE)  # which is read only if those protect nothing
+        if trainer.is_world_process_zero():
+            say(_LEFT_ALONE)
+        return original(*args, **kwargs)
+
+
+def _requested() -> list[Any]:
+    return callbacks_for(json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
+
+
+@contextmanager
+def _noting_errors() -> Iterator[None]:
+    """A launcher buries a rank's error, and turns its exit code into 1."""
+    run_notes.leave("unprotected", "the Trainer has taken no step.")
+    try:
+        yield
+    except LLMFTError as error:
+        reason = str(error)
+        if isinstance(error, UnsupportedSetup) and "FaultDetector alone" in reason:
+            reason += " For that, use `llmft run --no-recovery`."
+        run_notes.leave("bad_device" if getattr(error, "exit_code", None) == os.EX_TEMPFAIL else "unprotected", reason)
+        raise

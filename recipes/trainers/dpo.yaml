@@ -1,0 +1,11 @@
+model_name_or_path: tiny
+dataset_name: pairs
+output_dir: out
+max_steps: 20
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+learning_rate: 1.0e-3
+logging_steps: 1
+save_steps: 20
+use_cpu: true
+report_to: none

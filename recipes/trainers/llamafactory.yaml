@@ -1,0 +1,16 @@
+model_name_or_path: tiny
+stage: sft
+do_train: true
+finetuning_type: lora
+template: default
+dataset_dir: .
+dataset: chats
+output_dir: out
+max_steps: 20
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+learning_rate: 1.0e-3
+logging_steps: 1
+save_steps: 20
+use_cpu: true
+report_to: none
