@@ -140,6 +140,8 @@ class HuggingFaceLoop(SteppedLoop):
                 loss = original(model, *batch[0], **batch[1])
             finally:
                 self._in_pass, self._entry = False, None
+            for companion in self.parallelism.companions:  # no backward pass has done that
+                companion.reshard()
             if self.is_reexecuting:
                 self._add_again(entry, loss)
             return loss
