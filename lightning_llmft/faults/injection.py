@@ -16,6 +16,8 @@ from lightning_llmft.faults.device import BadDevice
 from lightning_llmft.faults.fault import MODULE_SITES, PARAMETER_SITES, SITES, Fault, Flip
 from lightning_llmft.faults.strike import Strike
 from lightning_llmft.faults.tap import open_tap, strike_product, tap
+from lightning_llmft.measure.copies import is_packed
+from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.pytorch.collectives import Collectives
 from lightning_llmft.pytorch.modules import compiled_modules, with_main_output
 from lightning_llmft.pytorch.parallelism import Parallelism, on_own_gradient, put_first
@@ -277,9 +279,9 @@ class Injection:
         if strike.fault.site == "optimizer_state" or strike.fault.state is not None:
             state = targets.optimizer_tensors(strike.fault, weight, self._optimizers)
             key = strike.draw("state").choice(list(state))
-            self._flip(strike, state[key], f"{strike.target}[{key}]")
+            self._flip(strike, _codes_of(state[key]), f"{strike.target}[{key}]")
         else:
-            self._flip(strike, _part_of(weight), strike.target)
+            self._flip(strike, _codes_of(_part_of(weight)), strike.target)
 
     def _output_hook(self, name: str, target: nn.Module, key: int) -> Callable[[nn.Module, Any, Any], Any]:
         def hook(module: nn.Module, _: Any, output: Any) -> Any:
@@ -319,6 +321,11 @@ class Injection:
             dtype = str(tensor.dtype).removeprefix("torch.")
             self._on_flips([flip(dtype=dtype, **when, **change._asdict()) for change in changes])
         return bool(changes)
+
+
+def _codes_of(tensor: Tensor) -> Tensor:
+    """A subclass that packs its values into several tensors is struck in the largest."""
+    return max(inner_tensors(tensor), key=Tensor.numel) if is_packed(local(tensor)) else tensor
 
 
 def _part_of(weight: Tensor) -> Tensor:

@@ -46,7 +46,9 @@ def parameters_for(fault: Fault, model: nn.Module) -> dict[str, Tensor]:
     if fault.module is not None:
         prefixes = tuple(f"{name}." for name in modules_for(fault, model))
         names = [name for name in names if name.startswith(prefixes)]
-    first_names = {id(known[name]): name for name in reversed(names) if known[name].is_floating_point()}
+    floats = [name for name in names if known[name].is_floating_point()]
+    # Patterns that select nothing but a quantised weight's codes mean those.
+    first_names = {id(known[name]): name for name in reversed(floats or (names if fault.site == "weight" else []))}
     if not first_names:
         raise ConfigurationError(f"Fault ({fault}): the patterns select no floating-point parameter.")
     return {name: known[name] for name in reversed(first_names.values())}
@@ -61,13 +63,15 @@ def tied_names(model: nn.Module) -> dict[str, list[str]]:
 
 
 def optimizer_tensors(fault: Fault, weight: Tensor, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
-    """The optimizer's tensors for ``weight`` that the fault may strike. Counters only when it names them."""
+    """The optimizer's tensors for ``weight`` that the fault may strike. Counters and codes only when it names them."""
     state = {
         str(key): value
         for optimizer in optimizers
         for key, value in optimizer.state.get(weight, {}).items()
-        if isinstance(value, Tensor) and value.is_floating_point()
+        if isinstance(value, Tensor)
     }
+    floats = {key: value for key, value in state.items() if value.is_floating_point()}
     if fault.state is None:
-        return {key: value for key, value in state.items() if value.dim() > 0 or weight.dim() == 0}
-    return {key: state[key] for key in matching(state, fault.state, "Fault: `state`")} if state else {}
+        return {key: value for key, value in floats.items() if value.dim() > 0 or weight.dim() == 0}
+    keys = matching(state, fault.state, "Fault: `state`") if state else []
+    return {key: floats[key] for key in keys if key in floats} or {key: state[key] for key in keys}

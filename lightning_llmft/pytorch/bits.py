@@ -25,9 +25,9 @@ def bit_mask(bit: int, dtype: torch.dtype) -> int:
 
 
 def bit_field(field: str, dtype: torch.dtype) -> range:
-    """Positions of a field of a floating-point type; bit 0 is the least significant."""
+    """Positions of a field; bit 0 is the least significant. An integer's lower half counts as its mantissa."""
     width = 8 * dtype.itemsize
-    mantissa = round(-math.log2(torch.finfo(dtype).eps))
+    mantissa = round(-math.log2(torch.finfo(dtype).eps)) if dtype.is_floating_point or dtype.is_complex else width // 2
     return {
         "sign": range(width - 1, width),
         "exponent": range(mantissa, width - 1),
