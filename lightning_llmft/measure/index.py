@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_llmft.errors import UnsupportedSetup
 from lightning_llmft.measure.layout import Layout
 from lightning_llmft.measure.scan import inner_tensors
 from lightning_llmft.measure.stamps import DictVersions
@@ -259,7 +260,7 @@ class TrainingState:
         slots = self.model_slots()
         names = {id(slot.tensor): name for name, slot in slots.items()}
         # A wrapper may show the state of the optimizer within it as its own.
-        states = [optimizer.state for optimizer in self.all_optimizers]
+        states = list(map(_state_of, self.all_optimizers))
         for number, state in enumerate({id(one): one for one in states}.values()):
             suffix = f" of optimizer {number}" if number else ""
             for owner, entry in state.items():
@@ -328,6 +329,17 @@ def _with_wrapped(optimizers: list[Optimizer]) -> list[Optimizer]:
             held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
             found += [one for one in dict.fromkeys(filter(_is_optimizer, held)) if one not in found]
     return found
+
+
+def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """torchao's CPUOffloadOptimizer has none."""
+    if not hasattr(optimizer, "state"):
+        name = type(getattr(optimizer, "optimizer", optimizer)).__name__
+        raise UnsupportedSetup(
+            f"{name} has no `state`, so its tensors can be neither checked nor restored. To save GPU memory, use a "
+            "paged or an 8-bit optimizer."
+        )
+    return optimizer.state
 
 
 def _is_optimizer(value: object) -> bool:
