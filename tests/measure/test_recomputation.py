@@ -8,7 +8,12 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.distributed._composable import checkpoint as make_checkpointed
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_early_stop,
+)
 
 from benchmarks.accelerator import accelerator_path, counted
 from lightning_llmft.measure import passes
@@ -113,7 +118,7 @@ def backward_twice(model, inputs):
 RECIPES = {
     "non-reentrant": in_regions,
     "reentrant": functools.partial(in_regions, reentrant=True),
-    "no early stop": functools.partial(in_regions, early_stop=False),
+    "no early stop": set_checkpoint_early_stop(False)(in_regions),
     "sequential": lambda model, inputs: checkpoint_sequential(nn.Sequential(*model, nn.Tanh()), 2, inputs, False),
     "selective": selective,
     "backward twice": backward_twice,
