@@ -104,7 +104,7 @@ class Session:
         between_steps = BetweenSteps(loop, sink, verifier, consensus)
         engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy, updates)
         exits.callback(engine.close)
-        sink.event(self._start_event(policy))
+        sink.event(self._start_event(policy, verifier.coverage))
         exits.callback(sink.finish)
         loop.attach(engine, exits)
         if detector:
@@ -167,13 +167,13 @@ class Session:
             CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
         )
 
-    def _start_event(self, policy: AlarmPolicy) -> Start:
+    def _start_event(self, policy: AlarmPolicy, coverage: str) -> Start:
         loop, outputs, (notice, size) = self._loop, self._probes.outputs, self._recovery_notice
         weights = loop.state.model.parameters() if loop.parallelism.deepspeed else loop.state.trained().values()
         gradients, ranks = sum(weight.requires_grad for weight in weights), loop.collectives.size
         message = (
             f"probing the loss, {counted(gradients, 'gradient')} and {counted(len(outputs.names), 'layer output')}; "
-            "checksums cover the weights, buffers and optimizer state."
+            f"{coverage}."
         )
         if ranks > 1:
             message = f"on each of {ranks:,} ranks ({loop.parallelism.name}), {message}"
