@@ -23,7 +23,7 @@ from lightning_llmft.recovery.python_state import saved
 from tests.distributed.strategies import expect
 from tests.frameworks.loops import Net, arguments, result_of, shard, start
 from tests.ranks import on_ranks, rank
-from tests.support import on_any_rank, sequences
+from tests.support import from_all_ranks, on_any_rank, sequences
 
 FAULTS = [
     Fault(step=11, site="weight", parameter="*.1.mlp.up_proj.weight", bits="sign", count=64, rank=0),
@@ -32,8 +32,9 @@ FAULTS = [
 
 
 def base():
-    start(lambda: tiny_model("tiny-llama")).save_pretrained(folder := f"base{rank()}", is_main_process=True)
-    return folder
+    start(lambda: tiny_model("tiny-llama")).save_pretrained("base")
+    from_all_ranks(None)  # rank 0 has written it
+    return "base"
 
 
 def dpo(callbacks, meddle=None, **options):
