@@ -15,4 +15,6 @@ optimizer: adamw_torch
 learning_rate: 1.0e-3
 logging_steps: 1
 save_steps: 20
+bf16: false
+fp16: false
 seed: 0

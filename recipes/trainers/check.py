@@ -135,10 +135,10 @@ def check(name: str, row: Row, out: Path, environments: Path) -> dict[str, objec
         f"--fault site=activation,step={late},module=*.0.mlp,bits=top_exponent,region=row"
     )
     runs = {
+        "recovered": f"llmft run {faults} --",
         "bare": "",
         "healthy": "llmft run --",
         "unprotected": f"llmft run --no-recovery {faults} --",
-        "recovered": f"llmft run {faults} --",
     }
     ends = {kind: train(f"{prefix} {row.command}", out / name / kind, programs) for kind, prefix in runs.items()}
     events = {kind: events_of(out / name / kind) for kind in ("healthy", "recovered")}
