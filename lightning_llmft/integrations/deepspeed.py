@@ -33,7 +33,7 @@ _WRAPPERS = {
     "params_in_partition single_partition_of_fp32_groups _hp_optimizer_states_linked",
     _STAGE_3: "fp16_groups offload_optimizer loss_scaler overflow averaged_gradients fp32_partitioned_groups_flat "
     "persistent_parameters _partition_all_parameters _offload_boundary_param_ids _offload_grad_written_ids",
-    _BF16: "bf16_groups overflow fp32_groups_gradients clear_hp_grads _hp_optimizer_states_linked",
+    _BF16: "bf16_groups overflow fp32_groups_gradients _hp_optimizer_states_linked",
     "FP16_Optimizer": "fp16_groups overflow loss_scale_config",
     "FP16_UnfusedOptimizer": "fp16_groups overflow loss_scale_config",
 }
@@ -137,9 +137,14 @@ class _Index(TensorIndex):
         trainable = [weight for weight in state.model.parameters() if weight.requires_grad]
         self._groups = getattr(engine.optimizer, _WRAPPERS[self._kind].split()[0]) if self._is_known else [trainable]
         self._working = list(chain.from_iterable(self._groups))
-        self._working_names = tuple(self._name_of[id(weight)] for weight in self._working)
+        self._working_names = self._names_of(self._working)
+        if self._is_known:
+            self._trained_names, self._weights = self._working_names, self._working
         self.frozen.difference_update(self._working_names)
         self._parts: tuple[list[int], tuple[str, ...], list[Tensor], list[bool]] = [], (), [], []
+
+    def _names_of(self, weights: list[Tensor]) -> tuple[str, ...]:
+        return tuple(self._name_of.get(id(weight), f"<{id(weight):x}>") for weight in weights)
 
     def has_aliases(self) -> bool:
         return False  # DeepSpeed's flat buffers hold every weight, and only its update writes through them
@@ -147,14 +152,12 @@ class _Index(TensorIndex):
     def gradients(self) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
         """Once the window is complete, this rank's parts of the reduced gradients."""
         if not self._is_known:
-            return ((), [], []) if self._kind else super().gradients()
+            return super().gradients()
         optimizer = self._engine.optimizer
         if self._kind == _BF16:
             return self._working_names, self._working, list(chain.from_iterable(optimizer.fp32_groups_gradients))
         if self._kind not in (_STAGE_1_AND_2, _STAGE_3) or not self._engine.is_gradient_accumulation_boundary():
-            present = [weight.grad is not None for weight in self._working] if self._kind != _STAGE_3 else []
-            weights = list(compress(self._working, present))
-            return tuple(compress(self._working_names, present)), weights, list(map(attrgetter("grad"), weights))
+            return super().gradients()
         if _offloads(self._engine):
             return self._offloaded_gradients(optimizer)
         lists = [optimizer.averaged_gradients.get(number) or [] for number in range(len(self._groups))]
@@ -167,7 +170,7 @@ class _Index(TensorIndex):
                 found = [None if getattr(part, "_zero_padding", False) else next(left, None) for part in parts]
                 weights += [weight for weight in found if weight is not None]
                 is_real += [weight is not None for weight in found]
-            self._parts = lengths, tuple(self._name_of[id(weight)] for weight in weights), weights, is_real
+            self._parts = lengths, self._names_of(weights), weights, is_real
         return *self._parts[1:3], list(compress(chain.from_iterable(lists), self._parts[3]))
 
     def _offloaded_gradients(self, optimizer: Any) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
@@ -178,7 +181,7 @@ class _Index(TensorIndex):
             weights = [weight for weight in self._working if optimizer.get_param_id(weight) in places]
             spans = (places[optimizer.get_param_id(weight)] for weight in weights)
             parts = [buffers[group].narrow(0, start, length) for group, *_, start, length in spans]
-            self._offloaded = tuple(self._name_of[id(weight)] for weight in weights), weights, parts
+            self._offloaded = self._names_of(weights), weights, parts
         return self._offloaded
 
 
@@ -243,6 +246,19 @@ class Rewinder:
             registers.append(Register(lambda: clock.time, lambda time: clock.set(self.inner, time)))
         return registers
 
+    def holds_gradients(self) -> bool:
+        """Whether a pass has run since the last update."""
+        optimizer = self._optimizer
+        if self._kind == _STAGE_3:
+            return bool(optimizer._offload_boundary_param_ids)
+        if self._kind == _BF16:
+            return any(part.any() for part in chain.from_iterable(optimizer.fp32_groups_gradients))
+        held = [weight.grad for weight in self._engine.module.parameters()]
+        if self._kind == _STAGE_1_AND_2:
+            held += [*optimizer.averaged_gradients.values(), *optimizer.all_grad_tensors.values()]
+            held += optimizer._offload_accumulated_param_ids if self._buffers else ()
+        return any(one is not None for one in held)
+
     def drop_gradients(self) -> None:
         """``zero_grad`` alone leaves partitions that the next pass would add to."""
         engine, optimizer, kind = self._engine, self._optimizer, self._kind
@@ -263,16 +279,20 @@ class Rewinder:
         if self._buffers:
             optimizer.reset_cpu_buffers()
 
-    def skip_update(self) -> None:
-        """Counts the step as the engine counts one that overflows, so that no scheduler moves."""
-        engine = self._engine
+    def leave_out_update(self) -> None:
+        """Leaves the engine as a step that overflows does, so that the loop moves no scheduler."""
         self.drop_gradients()
         if self._kind:
             self._optimizer.overflow = True
-        engine._step_applied = False
+        self._engine._step_applied = False
+
+    def skip_update(self) -> None:
+        engine = self._engine
+        self.leave_out_update()
         engine.global_samples += engine.train_batch_size()
-        for name in ("global_steps", "micro_steps", "skipped_steps"):
-            setattr(engine, name, getattr(engine, name) + 1)
+        engine.global_steps += 1
+        engine.micro_steps += 1
+        engine.skipped_steps += 1
 
     def follow_state(self) -> None:
         """Renews what the engine has derived from tensors that may have been put back. Every rank must call it."""

@@ -68,7 +68,7 @@ class HandWrittenLoop(SteppedLoop):
         one = self.new_pass(run, closes_window=sync)
         if self.recovers:
             one.bindings = Bindings(compute_loss)
-            if one.opens_window and not self._zero and self._starts_with_gradients(left_out_update):
+            if one.opens_window and self._starts_with_gradients(left_out_update):
                 raise refusal([_UNANNOUNCED_ACCUMULATION])
         output = self.run_live(one, (args, kwargs))
         if self.parallelism.deepspeed and one.updates and self._max_grad_norm is not None:
@@ -79,6 +79,8 @@ class HandWrittenLoop(SteppedLoop):
         return common_problems(self.state, self.parallelism, rewinds_deepspeed=self._runtime.steps_deepspeed)
 
     def _starts_with_gradients(self, left_out_update: bool) -> bool:
+        if self._zero:  # whose update clears them
+            return self.step < self._closely_until and self._zero.rewinder.holds_gradients()
         gradients = self.state.gradients()
         kept_before, self._keeps_gradients = self._keeps_gradients, bool(gradients)
         if left_out_update and not self._has_reduced and not self.parallelism.ddp:

@@ -53,5 +53,5 @@ class HeldUpdate:
         if self._has_repeated:
             self._has_repeated = False
             if self._was_skipped:
-                self.rewinder.drop_gradients()
+                self.rewinder.leave_out_update()
             self.rewinder.follow_state()

@@ -2,7 +2,11 @@
 
 import functools
 import operator
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -11,6 +15,7 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from lightning_llmft import (
     DualRecovery,
     Fault,
+    FaultDetector,
     FaultInjector,
     Guard,
     UnrecoverableFault,
@@ -18,13 +23,22 @@ from lightning_llmft import (
     latest_checkpoint,
 )
 from lightning_llmft.integrations import deepspeed
+from lightning_llmft.integrations.patching import wrap
 from tests.distributed.strategies import expect
 from tests.distributed.zero import LOOPS, Setup, under_guard, under_trainer
 from tests.frameworks.loops import BATCH, adam, batches
 from tests.ranks import on_ranks, rank
-from tests.support import VOCABULARY, flip, on_any_rank, sequences, weight_fault
+from tests.support import VOCABULARY, flip, gradient_fault, on_any_rank, sequences, weight_fault
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def cpu_adam():
+    """The first offloaded optimizer compiles for longer than ranks may take."""
+    build = "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()"
+    path = os.environ["PATH"] + f"{os.pathsep}{Path(sys.executable).parent}"
+    subprocess.run([sys.executable, "-c", build], env=os.environ | {"DS_ACCELERATOR": "cpu", "PATH": path}, check=True)
 
 
 def incidents(recovery):
@@ -85,6 +99,7 @@ VARIANTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cpu_adam")
 @pytest.mark.parametrize("variant", VARIANTS)
 @on_ranks(2)
 def test_other_settings_keep_the_promises(variant):
@@ -110,6 +125,7 @@ def test_lora_with_checkpointing_under_stage_3():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cpu_adam")
 @pytest.mark.parametrize(("stage", "zero"), [(2, None), (3, OFFLOAD)], ids=["2", "offload-3"])
 @on_ranks(2)
 def test_flips_in_master_weights_and_moments_are_rolled_back(stage, zero):
@@ -153,6 +169,7 @@ def test_a_checkpoint_and_a_stop_resume_exactly(loop, stage):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cpu_adam")
 @pytest.mark.parametrize("zero", [None, OFFLOAD], ids=["plain", "offload"])
 @on_ranks(2)
 def test_a_skipped_step_leaves_nothing_behind(zero):
@@ -162,6 +179,53 @@ def test_a_skipped_step_leaves_nothing_behind(zero):
     outcome = train([FaultInjector([weight_fault(5, bits="sign", rank=1)]), recovery])
     expect([(one.step, one.action) for one in recovery.incidents], [(3, "skip"), (5, "rollback")])
     expect(set(outcome.differences(train(None))) - {"logged"}, set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_a_fault_in_the_reduce_is_replayed(stage):
+    def train(callbacks, *, strikes):
+        def strike(engine, steps):
+            def once(original, *args, **kwargs):
+                remove()
+                original(*args, **kwargs)
+                if rank() == 1:
+                    engine.optimizer.averaged_gradients[1][0].view(-1)[3] = 1e6
+
+            if strikes and steps == 9:
+                remove = wrap(engine, "backward", once)
+
+        return under_guard(Setup(stage, accumulation=1), callbacks, between=strike)
+
+    clean = train(None, strikes=False)
+    assert on_any_rank("weights" in train(None, strikes=True).differences(clean))
+    expect(train([recovery := DualRecovery(probation=0)], strikes=True).differences(clean), [])
+    expect(incidents(recovery), [(9, "replay", None)])
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_hard_batch_is_no_jump_of_the_flat_moments():
+    def harden(engine, steps):
+        if steps == 5:
+            wrap(engine, "backward", lambda original, loss, **options: original(loss * 1e3, **options))
+
+    under_guard(Setup(2, accumulation=1, clip=0.0), [detector := FaultDetector()], between=harden)
+    kinds = {alarm.kind for alarm in detector.alarms}
+    assert kinds and "state_jump" not in kinds, detector.alarms
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_evaluations_and_a_probation_under_stage_3():
+    """Weights stay gathered after an evaluation, and a probation looks back and replays every step."""
+    train = functools.partial(under_trainer, Setup(3), eval_strategy="steps", eval_steps=4, label_names=[])
+    faults = [gradient_fault(9, rank=1), weight_fault(12, bits="sign", parameter="head.bias", rank=0)]
+    outcome = train([FaultInjector(faults), recovery := DualRecovery(snapshot_every=6, probation=4)])
+    expect(outcome.differences(clean := train(None)), [])
+    expect(incidents(recovery), [(9, "replay", 1), (12, "rollback", 0)])
+    assert on_any_rank("weights" in train([FaultInjector(faults)]).differences(clean))
 
 
 def guarded(setup, callbacks):
@@ -191,6 +255,12 @@ def test_what_cannot_be_exact_is_refused_by_name():
     engine, guard = guarded(Setup(2), [DualRecovery()])
     with guard, pytest.raises(UnsupportedSetup, match=r"before its window is complete.*accelerator\.accumulate"):
         guard.backward(engine, batch, sync=False)
+
+    for stage in (2, 3):
+        engine, guard = guarded(Setup(stage), [DualRecovery()])
+        engine.backward(engine(batch)["loss"])
+        with guard, pytest.raises(UnsupportedSetup, match="starts with gradients from before it"):
+            guard.backward(engine, batch)
 
 
 @on_ranks(2)

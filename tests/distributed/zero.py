@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import io
 import os
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
@@ -20,6 +23,7 @@ STEPS = 16
 
 def prepare_rank():
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(world()))
+    os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"  # DeepSpeed builds with ninja
     from deepspeed import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True  # PyTorch emulates it
@@ -125,6 +129,8 @@ def under_trainer(setup, callbacks, *, resume=None, save_at=None, rows=None, oth
     model = setup.start()
     options |= {"gradient_accumulation_steps": setup.accumulation, "max_grad_norm": setup.clip, "max_steps": STEPS}
     options |= {"bf16": setup.precision == "bf16", "fp16": setup.precision == "fp16"}
+    if "scheduler" in setup.config():
+        options["warmup_steps"] = setup.config()["scheduler"]["params"]["warmup_num_steps"]
     if save_at:
         options |= {"save_strategy": "steps", "save_steps": save_at}
     settings = transformers.TrainingArguments(**arguments(deepspeed=setup.config(), logging_steps=3, **options))
@@ -132,7 +138,7 @@ def under_trainer(setup, callbacks, *, resume=None, save_at=None, rows=None, oth
     trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:16], callbacks=list(others))
     if callbacks:
         attach(trainer, callbacks=callbacks)
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         trainer.train(resume_from_checkpoint=resume and str(resume))
     assert (settings.world_size, trainer.model_wrapped.zero_optimization_stage()) == (world(), setup.stage)
     timed = ("runtime", "per_second")
