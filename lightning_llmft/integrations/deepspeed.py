@@ -142,6 +142,7 @@ class _Index(TensorIndex):
             self._trained_names, self._weights = self._working_names, self._working
         self.frozen.difference_update(self._working_names)
         self._parts: tuple[list[int], tuple[str, ...], list[Tensor], list[bool]] = [], (), [], []
+        self._host_parts: tuple[tuple[str, ...], list[Tensor], list[Tensor]] | None = None
 
     def _names_of(self, weights: list[Tensor]) -> tuple[str, ...]:
         return tuple(self._name_of.get(id(weight), f"<{id(weight):x}>") for weight in weights)
@@ -176,13 +177,13 @@ class _Index(TensorIndex):
     def _offloaded_gradients(self, optimizer: Any) -> tuple[tuple[str, ...], list[Tensor], list[Tensor]]:
         if self._kind == _STAGE_1_AND_2:
             optimizer._wait_for_offload_copies()  # as the update is about to
-        if "_offloaded" not in vars(self):
+        if self._host_parts is None:
             buffers, places = [master.grad for master in _masters(self._engine)], optimizer.grad_position
             weights = [weight for weight in self._working if optimizer.get_param_id(weight) in places]
             spans = (places[optimizer.get_param_id(weight)] for weight in weights)
             parts = [buffers[group].narrow(0, start, length) for group, *_, start, length in spans]
-            self._offloaded = self._names_of(weights), weights, parts
-        return self._offloaded
+            self._host_parts = self._names_of(weights), weights, parts
+        return self._host_parts
 
 
 def _masters(engine: Any) -> list[Tensor]:
@@ -308,6 +309,12 @@ class Rewinder:
             for weight in self._engine.module.parameters():
                 if mapping := getattr(weight, "_hp_mapping", None):
                     mapping.optim_fragment = None
+
+
+def free_gathered(engine: Any) -> None:
+    """Of a model that is only read. The engine's method of this name would also collect garbage."""
+    if hasattr(engine.optimizer, "empty_partition_cache"):
+        engine.optimizer.empty_partition_cache()
 
 
 class _AdamClock:

@@ -106,7 +106,7 @@ class SteppedLoop:
     def attach(self, engine: Engine, exits: ExitStack) -> None:
         self.engine = engine
         if self.parallelism.deepspeed and self.recovers:
-            self._zero = HeldUpdate(self.parallelism.deepspeed)
+            self._zero = HeldUpdate(self.parallelism)
         exits.callback(setattr, self, "engine", None)
 
     @property
@@ -352,7 +352,7 @@ class SteppedLoop:
 
     def searched_tables(self) -> list[Table]:
         if self._zero:
-            return self._zero.searched_tables(self.state, self.parallelism)
+            return self._zero.searched_tables(self.state)
         return sources.common_searched_tables(self.state, self.parallelism)
 
     # The callbacks' `Host`.

@@ -22,11 +22,12 @@ from lightning_llmft import (
     UnsupportedSetup,
     latest_checkpoint,
 )
+from lightning_llmft.finetune.tiny import byte_tokenizer
 from lightning_llmft.integrations import deepspeed
 from lightning_llmft.integrations.patching import wrap
 from tests.distributed.strategies import expect
-from tests.distributed.zero import LOOPS, Setup, under_guard, under_trainer
-from tests.frameworks.loops import BATCH, adam, batches
+from tests.distributed.zero import LOOPS, Setup, outcome_of, under_guard, under_trainer
+from tests.frameworks.loops import BATCH, adam, arguments, batches
 from tests.ranks import on_ranks, rank
 from tests.support import VOCABULARY, flip, gradient_fault, on_any_rank, sequences, weight_fault
 
@@ -107,12 +108,15 @@ def test_other_settings_keep_the_promises(variant):
     keeps_the_promises(functools.partial(LOOPS[loop], setup))
 
 
+def llama(vocabulary=300):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, **sizes))
+
+
 def llama_with_lora():
     import peft
 
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **sizes))
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(llama(VOCABULARY), peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM"))
 
 
 @pytest.mark.slow
@@ -134,7 +138,7 @@ def test_flips_in_master_weights_and_moments_are_rolled_back(stage, zero):
     def train(callbacks, *, strikes):
         def strike(engine, steps):
             master, state = next(iter(engine.basic_optimizer.state.items()))
-            if strikes and rank() == 1 and (struck := {9: master, 15: state["exp_avg"]}.get(steps)) is not None:
+            if strikes and rank() == 1 and (struck := {9: master, 14: state["exp_avg"]}.get(steps)) is not None:
                 # In the next pass, and once. Between steps it would be taken for an edit.
                 def once(*_):
                     hook.remove()
@@ -146,8 +150,8 @@ def test_flips_in_master_weights_and_moments_are_rolled_back(stage, zero):
 
     clean = train(None, strikes=False)
     assert on_any_rank("masters and moments" in train(None, strikes=True).differences(clean))
-    expect(train([recovery := DualRecovery(snapshot_every=6, probation=0)], strikes=True).differences(clean), [])
-    expect(incidents(recovery), [(9, "rollback", 1), (15, "rollback", 1)])
+    expect(train([recovery := DualRecovery(snapshot_every=5, probation=0)], strikes=True).differences(clean), [])
+    expect(incidents(recovery), [(9, "rollback", 1), (14, "rollback", 1)])
 
 
 @pytest.mark.slow
@@ -226,6 +230,36 @@ def test_evaluations_and_a_probation_under_stage_3():
     expect(outcome.differences(clean := train(None)), [])
     expect(incidents(recovery), [(9, "replay", 1), (12, "rollback", 0)])
     assert on_any_rank("weights" in train([FaultInjector(faults)]).differences(clean))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_a_flip_in_the_reference_model_of_dpo(stage):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    def train(callbacks, *, strikes):
+        def strike(*_):
+            if strikes and rank() == 0 and trainer.state.global_step == 3:
+                hook.remove()
+                weight = trainer.ref_model.module.model.layers[0].mlp.down_proj.weight
+                flip(getattr(weight, "ds_tensor", weight), 29, unseen=True)
+
+        # Or a model this small would never gather from the struck partition again.
+        setup = Setup(stage, accumulation=1, zero={"stage3_max_reuse_distance": 0}, make_model=llama)
+        models = setup.start(), setup.start()
+        options = {"max_steps": 6, "gradient_accumulation_steps": 1, "bf16": False, "gradient_checkpointing": False}
+        rows = Dataset.from_list([{"prompt": f"{n}:", "chosen": f"{n + 1}", "rejected": f"{n * n}"} for n in range(96)])
+        settings = DPOConfig(**arguments(deepspeed=setup.config(), **options))
+        trainer = DPOTrainer(*models, settings, train_dataset=rows, processing_class=byte_tokenizer())
+        hook = trainer.ref_model.register_forward_pre_hook(strike)
+        return outcome_of(trainer, callbacks)
+
+    clean = train(None, strikes=False)
+    assert on_any_rank("weights" in train(None, strikes=True).differences(clean))
+    expect(train([recovery := DualRecovery(probation=0)], strikes=True).differences(clean), [])
+    expect(incidents(recovery), [(3, "rollback", 0)])
 
 
 def guarded(setup, callbacks):

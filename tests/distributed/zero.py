@@ -136,11 +136,16 @@ def under_trainer(setup, callbacks, *, resume=None, save_at=None, rows=None, oth
     settings = transformers.TrainingArguments(**arguments(deepspeed=setup.config(), logging_steps=3, **options))
     rows = rows or [{"tokens": row} for row in sequences(BATCH * 9 * world())]  # with a short last window
     trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:16], callbacks=list(others))
+    outcome = outcome_of(trainer, callbacks, resume)
+    assert (settings.world_size, outcome.engine.zero_optimization_stage()) == (world(), setup.stage)
+    return outcome
+
+
+def outcome_of(trainer, callbacks, resume=None):
     if callbacks:
         attach(trainer, callbacks=callbacks)
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.train(resume_from_checkpoint=resume and str(resume))
-    assert (settings.world_size, trainer.model_wrapped.zero_optimization_stage()) == (world(), setup.stage)
     timed = ("runtime", "per_second")
     logged = [{key: row[key] for key in row if not key.endswith(timed)} for row in trainer.state.log_history]
     return Outcome(trainer.model_wrapped, logged)
