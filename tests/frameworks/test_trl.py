@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
+from peft import LoraConfig
 
 from lightning_llmft import (
     ConfigurationError,
@@ -21,50 +22,74 @@ from lightning_llmft import (
 from lightning_llmft.finetune.tiny import byte_tokenizer, tiny_model
 from lightning_llmft.recovery.python_state import saved
 from tests.distributed.strategies import expect
+from tests.distributed.zero import Outcome, Setup
 from tests.frameworks.loops import Net, arguments, result_of, shard, start
 from tests.ranks import on_ranks, rank
 from tests.support import from_all_ranks, on_any_rank, sequences
 
 FAULTS = [
-    Fault(step=11, site="weight", parameter="*.1.mlp.up_proj.weight", bits="sign", count=64, rank=0),
-    Fault(step=13, site="weight_grad", parameter="*.0.mlp.up_proj.weight", bits="top_exponent", rank=0),
+    Fault(step=11, site="weight", parameter="*.1.input_layernorm.weight", bits="sign", count=16, rank=0),
+    Fault(step=13, site="activation", module="*.0.mlp", bits="top_exponent", region="row", rank=0),
 ]
 
 
+@functools.cache  # under ZeRO 3, a model that is made later has no whole weights
 def base():
     start(lambda: tiny_model("tiny-llama")).save_pretrained("base")
     from_all_ranks(None)  # rank 0 has written it
     return "base"
 
 
-def dpo(callbacks, meddle=None, **options):
-    from trl import DPOConfig, DPOTrainer
+def begin(zero):
+    """Returns the model's folder, and the trainer's options."""
+    folder = base()
+    if zero is None:
+        start()
+        return folder, {}
+    (setup := Setup(zero, more={"train_micro_batch_size_per_gpu": 2})).start()
+    return folder, {"deepspeed": setup.config()}
 
-    rows = Dataset.from_list([{"prompt": f"{n}:", "chosen": f"{n + 1}", "rejected": f"{n * n}"} for n in range(128)])
-    models = [start(lambda: tiny_model("tiny-llama")) for _ in range(2)]
-    settings = DPOConfig(**arguments(max_steps=14, per_device_train_batch_size=2, bf16=False, **options))
-    trainer = DPOTrainer(*models, settings, train_dataset=rows, processing_class=byte_tokenizer())
+
+def adapters(lora):
+    return LoraConfig(r=4, lora_dropout=0.1, target_modules=["up_proj"], task_type="CAUSAL_LM") if lora else None
+
+
+def finish(trainer, callbacks, meddle):
     if meddle:
         meddle(trainer)
-    return result_of(trainer, callbacks)
+    if not trainer.args.deepspeed:
+        return result_of(trainer, callbacks)
+    if callbacks:
+        attach(trainer, callbacks=callbacks)
+    trainer.train()
+    return Outcome(trainer.model_wrapped, [row.get("loss") for row in trainer.state.log_history])
 
 
-def grpo(callbacks, meddle=None, **options):
+def dpo(callbacks, meddle=None, lora=False, zero=None, **options):
+    from trl import DPOConfig, DPOTrainer
+
+    model, more = begin(zero)
+    rows = Dataset.from_list([{"prompt": f"{n}:", "chosen": f"{n + 1}", "rejected": f"{n * n}"} for n in range(128)])
+    settings = DPOConfig(**arguments(max_steps=14, per_device_train_batch_size=2, bf16=False, **options, **more))
+    parts = {"train_dataset": rows, "processing_class": byte_tokenizer(), "peft_config": adapters(lora)}
+    return finish(DPOTrainer(model, None, settings, **parts), callbacks, meddle)
+
+
+def grpo(callbacks, meddle=None, lora=False, zero=None, **options):
     from trl import GRPOConfig, GRPOTrainer
 
     def judge(completion_ids, **_):
         bill.append(completion_ids)
         return [float(sum(token % 2 for token in tokens)) for tokens in completion_ids]
 
-    model = base()
+    model, more = begin(zero)
     sizes = {"max_steps": 14, "per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4}
-    settings, bill = GRPOConfig(**arguments(**sizes, bf16=False, beta=0.04, **options)), []
+    settings, bill = GRPOConfig(**arguments(**sizes, bf16=False, beta=0.04, **options, **more)), []
     rows = Dataset.from_list([{"prompt": f"Row {n}:"} for n in range(64)])
-    trainer = GRPOTrainer(model, judge, settings, train_dataset=rows, processing_class=byte_tokenizer())
+    parts = {"train_dataset": rows, "processing_class": byte_tokenizer(), "peft_config": adapters(lora)}
+    trainer = GRPOTrainer(model, judge, settings, **parts)
     trainer.log = functools.partial(without_times, trainer, trainer.log)
-    if meddle:
-        meddle(trainer)
-    result = result_of(trainer, callbacks)
+    result = finish(trainer, callbacks, meddle)
     result.bits["bill"] = bill
     return result
 
@@ -107,6 +132,11 @@ def repairs(recovery):
         (1, grpo, {}),
         (1, grpo, {"num_iterations": 2, "steps_per_generation": 3}),
         (2, grpo, {"steps_per_generation": 1}),
+        (1, dpo, {"lora": True}),
+        (1, grpo, {"lora": True}),
+        (2, dpo, {"zero": 3}),
+        (2, grpo, {"zero": 2}),
+        (2, grpo, {"zero": 3}),
     ],
 )
 @on_ranks()
