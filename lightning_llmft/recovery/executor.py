@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
@@ -358,6 +359,8 @@ class Executor:
     def fingerprint(self, step: Step, stats: StepStats) -> Fingerprint:
         """With the state that earlier updates have left, of which the gradients show only a part."""
         found = Fingerprint.of(stats.losses, self._loop.state.gradients())
+        # Clipping may have made a large fault look like round-off. The 0 stands for a sketch's norm.
+        found.sketches["before clipping"] = np.concatenate([[0.0], stats.applied.values])
         if not step.stages:
             return found
         sums, own = self._verifier.sums.by_name(), self._verifier.self_updating

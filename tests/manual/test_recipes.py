@@ -3,11 +3,11 @@
 import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_llmft import DualRecovery, FaultInjector
+from lightning_llmft import DualRecovery, Fault, FaultInjector
 from tests.distributed.strategies import blamed, expect, under
 from tests.manual.recipes import RECIPES, Gan, step_of
 from tests.ranks import on_ranks
-from tests.support import assert_same, bits, fit, gradient_fault, on_any_rank, weight_fault
+from tests.support import assert_same, bits, fit, on_any_rank, weight_fault
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 QUICK = {("MuonAndAdamW", "32-true"), ("Gan", "32-true")}
@@ -20,7 +20,9 @@ def keeps_promises(recipe, rank=None, **options):
     assert_same(healthy, clean)
     expect(healthy.faults, [])
 
-    faults = [gradient_fault(replayed, bits="top_exponent", rank=rank), weight_fault(rolled_back, rank=rank)]
+    # Not a bit flip, which may shrink a scaled gradient.
+    huge = {"corruption": lambda values, _: values * -1e12, "count": 9, "parameter": "blocks.0.mlp.0.weight"}
+    faults = [Fault(step=replayed, site="weight_grad", rank=rank, **huge), weight_fault(rolled_back, rank=rank)]
     for fault in faults:
         damaged = fit([FaultInjector([fault])], **options)
         assert on_any_rank(bits(damaged.state()["model"]) != bits(clean.state()["model"]))

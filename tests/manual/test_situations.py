@@ -1,9 +1,13 @@
 """Manual optimization: faults after an update, bad data, errors, stops, and what is refused."""
 
+import contextlib
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_llmft import (
     DualRecovery,
@@ -117,6 +121,67 @@ def test_validation_clears_the_gradients(recipe):
     assert [step for step, *_ in run.faults] == [4, 7]
 
 
+class Normalized(Gan):
+    """Running statistics change in both passes, and the generator's activations are recomputed in the second."""
+
+    def __init__(self):
+        super().__init__()
+        self.critic[2] = nn.BatchNorm1d(16)
+
+    def fake(self, batch):
+        return checkpoint(super().fake, batch, use_reentrant=False)
+
+
+class SeveralEpochs(ZeroBefore):
+    def training_step(self, batch, batch_idx):
+        for _ in range(2):
+            super().training_step(batch, batch_idx)
+
+
+class OwnBackward(ZeroBefore):
+    def manual_backward(self, loss):
+        loss.backward()
+
+
+class DecaysGradients(ZeroBefore):
+    def training_step(self, batch, batch_idx):
+        for weight in self.parameters():
+            if weight.grad is not None:
+                weight.grad.mul_(0.5)
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+class ZeroesInHook(ZeroBefore):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    def on_train_batch_end(self, *_):
+        self.optimizers().zero_grad(set_to_none=False)
+
+
+class ZeroesByHand(ZeroesInHook):
+    def on_train_batch_end(self, *_):
+        for weight in self.parameters():
+            weight.grad.zero_()
+
+
+class Swallows(ZeroBefore):
+    def training_step(self, batch, batch_idx):
+        with contextlib.suppress(BaseException):
+            super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(
+    "recipe", [Normalized, SeveralEpochs, OwnBackward, DecaysGradients, ZeroesInHook, ZeroesByHand, Swallows]
+)
+def test_other_habits(recipe):
+    faults = [nan_in(4, "head"), weight_fault(8)]
+    run = recover(faults, quick(snapshot_every=6), make_model=recipe, steps=10)
+    assert run.faults == [(4, "transient", "replay"), (8, "corrupt_state", "rollback")]
+
+
 class Careful(ZeroBefore):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -215,8 +280,8 @@ def test_checkpoints_and_stops_resume(recipe):
             enable_checkpointing=True,
             **options,
         )
-    for checkpoint in ("step=20.ckpt", stop.value.checkpoint):
-        resumed = fit([FaultInjector([weight_fault(24)]), quick()], ckpt_path=checkpoint, **options)
+    for path in ("step=20.ckpt", stop.value.checkpoint):
+        resumed = fit([FaultInjector([weight_fault(24)]), quick()], ckpt_path=path, **options)
         assert same_weights(resumed, clean)
         assert resumed.faults[-1] == (24, "corrupt_state", "rollback")
 
@@ -286,9 +351,11 @@ def test_nothing_is_left_on_the_optimizers():
 
 
 @on_ranks(2)
-def test_with_fsdp2():
+def test_fsdp2_recovers_and_fsdp1_is_refused():
     run = recover([nan_in(3, "head", rank=1), weight_fault(6, rank=1)], quick(), **under("fsdp2", ZeroBefore, steps=8))
     expect([one[:2] for one in blamed(run)], [(3, "transient"), (6, "corrupt_state")])
+    with pytest.raises(UnsupportedSetup, match="manual optimization with FSDP1"):
+        fit([DualRecovery()], **under("fsdp1", ZeroBefore))
 
 
 @on_ranks(2)

@@ -46,7 +46,13 @@ class _Run:
     has_verdict: bool = False
     has_new_pass: bool = False
     is_updating: bool = False
+    is_left: bool = False
     loss: Tensor | None = None
+
+    def stay_out(self) -> None:
+        """A bare ``except`` in the recipe may have swallowed the interruption."""
+        if self.is_left:
+            raise Interrupted
 
 
 class _ToggledState(TrainingState):
@@ -195,7 +201,7 @@ class ManualLoop(LightningLoop):
         if not context.is_first:  # a replay may make an update that a fault had made the recipe leave out
             self._write_counters(self._counters_left)
         hook_name, counters = module._current_fx_name, [one.read() for one in self._counters]
-        if context.cleared:
+        if context.cleared and self.is_reexecuting:
             self._leftovers.clear(context.cleared)
         if context.is_first:
             context.carried.begin()
@@ -203,6 +209,7 @@ class ManualLoop(LightningLoop):
         self._now, self._began_at = run, self._trainer.global_step
         try:
             output = self._run_manually(kwargs)
+            run.stay_out()
             if not (run.has_verdict or run.has_new_pass):
                 stages.after_backward(None)
             # The step ends here, and a later one will apply those gradients.
@@ -225,14 +232,18 @@ class ManualLoop(LightningLoop):
     def _judge(self, run: _Run) -> None:
         run.has_verdict, run.has_new_pass = True, False
         with torch.autocast(self.collectives.device.type, enabled=False):
-            if not run.judge():
-                raise Interrupted
+            try:
+                run.is_left = not run.judge()
+            except Interrupted:
+                run.is_left = True
+        run.stay_out()
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (run := self._now) is None:
             return (original if self._recovers else functools.partial(self._manual_backward, original))(
                 loss, *args, **kwargs
             )
+        run.stay_out()
         run.context.carried.before_use(by_update=False)
         self._policy.stages.before_backward(self._leftovers.has_gradients)
         run.has_new_pass, run.loss = True, loss.detach()
@@ -305,6 +316,7 @@ class ManualLoop(LightningLoop):
         return output
 
     def _before_update(self, run: _Run) -> None:
+        run.stay_out()
         run.context.carried.before_use(by_update=True)
         if run.has_new_pass or not run.has_verdict:
             self._judge(run)
