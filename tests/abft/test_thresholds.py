@@ -71,7 +71,10 @@ def test_products_that_shorten_their_inputs_get_room_for_it(request):
     x, weight = torch.randn(8, 64), torch.randn(300, 64)
     short = linear(x.bfloat16().float(), weight.bfloat16().float())
     assert Product(weight, None, x.dtype).check(x, short, 8) > 1
-    backend, before = torch.backends.mkldnn.matmul, torch.backends.mkldnn.matmul.fp32_precision
-    request.addfinalizer(lambda: setattr(backend, "fp32_precision", before))
-    backend.fp32_precision = "bf16"
+    if backend := getattr(torch.backends.mkldnn, "matmul", None):
+        before, backend.fp32_precision = backend.fp32_precision, "bf16"
+        request.addfinalizer(lambda: setattr(backend, "fp32_precision", before))
+    else:
+        torch.set_float32_matmul_precision("medium")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     assert Product(weight, None, x.dtype).check(x, short, 8).max() < 1

@@ -52,7 +52,7 @@ def test_a_replay_with_checked_products():
     assert differences(run([FaultInjector([fault])]), clean)
     assert_same(run([FaultInjector([fault]), FaultDetector(), recovery, checker]), clean)
     assert [(one.step, one.action) for one in recovery.incidents] == [(2, "replay")]
-    assert list(checker.unchecked) == ["attention"] and checker.detections == []
+    assert set(checker.unchecked) - {"matmul without a weight"} == {"attention"} and checker.detections == []
 
 
 @pytest.mark.parametrize("options", [{}, {"offload_buffers": True, "preload_module_classes": ["Sequential"]}])

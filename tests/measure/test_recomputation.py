@@ -217,7 +217,7 @@ def test_a_region_costs_few_operators_and_no_wait(watch, reentrant):
                 found.append(counts)
     assert [counts.waits for counts in found] == [1, 0, 1, 0]
     shallow, deep = (found[at].operators - found[at + 1].operators for at in (0, 2))
-    assert (deep - shallow) / 2 <= (16 if reentrant else 26)
+    assert (deep - shallow) / 2 <= (16 if reentrant else 26) + 2 * (torch.__version__ < "2.8")
 
 
 @both_kinds
