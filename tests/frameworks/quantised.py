@@ -100,8 +100,11 @@ def assert_same(one, other, but=()):
     assert not found, found
 
 
-def assert_protected(run, flips, replayed="*.0.mlp.up_proj.lora_B*", resumes=True):
-    """The three promises for ``run``, which is ``train`` with a set-up. ``flips`` find the tensors to damage."""
+def assert_protected(run, flips, replayed="*.0.mlp.up_proj.lora_B*", resumes=True, drifts=False):
+    """The three promises for ``run``, which is ``train`` with a set-up. ``flips`` find the tensors to damage.
+
+    A set-up ``drifts`` if even a bare run that resumes ends with other bits than one that does not.
+    """
     clean, recovery = run(), DualRecovery()
     assert_same(run([recovery], save_strategy="steps", save_steps=8), clean)
     assert recovery.incidents == [], recovery.incidents
@@ -109,7 +112,7 @@ def assert_protected(run, flips, replayed="*.0.mlp.up_proj.lora_B*", resumes=Tru
     if resumes:
         # The first loss that a resumed run logs covers fewer steps.
         resumed = run([recovery := DualRecovery(), FaultInjector([fault_at(12, replayed)])], resume="out/checkpoint-8")
-        assert_same(resumed, clean, but=["losses"])
+        assert_same(resumed, run(resume="out/checkpoint-8") if drifts else clean, but=["losses"])
         assert [(one.step, one.action) for one in recovery.incidents] == [(12, "replay")], recovery.incidents
 
     assert "adapters" in differences(run([FaultInjector([fault_at(3, replayed)])]), clean)

@@ -84,7 +84,7 @@ def test_an_optimizer_of_torchao(optim, is_stochastic, parts):
 
     run = functools.partial(train, make_model, optim=optim, optim_args=f"bf16_stochastic_round={is_stochastic}")
     flips = {part: in_state("exp_avg", part) for part in parts}
-    assert_protected(run, flips, replayed="*.0.self_attn.q_proj.lora_B*")
+    assert_protected(run, flips, replayed="*.0.self_attn.q_proj.lora_B*", drifts=is_stochastic)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def wrong_update(step, bits=22, **fields):
 
 def trained_by(kind, base=TinyLM, **settings):
     def optimizer(self):
-        weights = [weight for weight in self.parameters() if weight.ndim == 2 or kind is not optim.Muon]
+        weights = [weight for weight in self.parameters() if weight.ndim == 2 or kind.__name__ != "Muon"]
         return kind(weights, **copy.deepcopy({"lr": 3e-3} | settings))
 
     return type("Model", (base,), {"optimizer": optimizer})
@@ -207,6 +207,7 @@ OPTIMIZERS = [
     *(
         slow(getattr(optim, name), {})
         for name in "Adadelta Adafactor Adagrad Adamax ASGD Muon NAdam RAdam RMSprop Rprop".split()  # noqa: SIM905
+        if hasattr(optim, name)
     ),
 ]
 
