@@ -64,7 +64,7 @@ def keeps_the_promises(train, module="blocks.0.mlp.0", parameter="blocks.1.mlp.2
 @pytest.mark.parametrize(
     ("loop", "stage", "precision", "accumulation", "clip"),
     [
-        case if case == ("trainer", 3, "bf16", 2, 0.5) else slow(*case)
+        case if case == ("trainer", 2, "bf16", 2, 0.5) else slow(*case)
         for loop in LOOPS
         for stage in range(4)
         for precision in ("no", "bf16")
