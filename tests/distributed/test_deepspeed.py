@@ -152,6 +152,7 @@ def test_flips_in_master_weights_and_moments_are_rolled_back(stage, zero):
     assert on_any_rank("masters and moments" in train(None, strikes=True).differences(clean))
     expect(train([recovery := DualRecovery(snapshot_every=5, probation=0)], strikes=True).differences(clean), [])
     expect(incidents(recovery), [(9, "rollback", 1), (14, "rollback", 1)])
+    assert any("restored step 5 " in one.message for one in recovery.incidents), recovery.incidents
 
 
 @pytest.mark.slow
@@ -215,9 +216,9 @@ def test_a_hard_batch_is_no_jump_of_the_flat_moments():
         if steps == 5:
             wrap(engine, "backward", lambda original, loss, **options: original(loss * 1e3, **options))
 
-    under_guard(Setup(2, accumulation=1, clip=0.0), [detector := FaultDetector()], between=harden)
-    kinds = {alarm.kind for alarm in detector.alarms}
-    assert kinds and "state_jump" not in kinds, detector.alarms
+    outcome = under_guard(Setup(2, accumulation=1, clip=0.0), [detector := FaultDetector()], between=harden)
+    assert max(state["exp_avg_sq"].max() for state in outcome.engine.basic_optimizer.state.values()) > 1e-2
+    expect([alarm for alarm in detector.alarms if alarm.kind == "state_jump"], [])
 
 
 @pytest.mark.slow
