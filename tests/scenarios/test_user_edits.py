@@ -3,12 +3,8 @@
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
-    GradientAccumulationScheduler,
-    LambdaCallback,
-    ModelPruning,
-)
+from lightning.pytorch import callbacks as built_in
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelPruning
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -196,7 +192,10 @@ def test_gradients_changed_between_micro_batches_are_refused():
         lambda: ModelPruning(
             "l1_unstructured", amount=0.2, parameter_names=["bias"], use_lottery_ticket_hypothesis=False
         ),
-        lambda: EMAWeightAveraging(decay=0.9),
+        pytest.param(
+            lambda: built_in.EMAWeightAveraging(decay=0.9),
+            marks=pytest.mark.skipif(not hasattr(built_in, "EMAWeightAveraging"), reason="new in Lightning 2.6"),
+        ),
         lambda: GradientAccumulationScheduler({0: 1, 1: 2}),
     ],
     ids=["pruning", "averaging", "accumulation"],

@@ -14,7 +14,7 @@ from lightning_llmft.integrations.versions import require_names
 _EPOCH_LOOP = "fit_loop.epoch_loop."
 # By the path from the Trainer to their owner. The loops count as private, whatever their names.
 PRIVATE_NAMES = {
-    "": ("_teardown",),
+    "": ("_signal_connector", "_teardown"),
     "_accelerator_connector.": ("cluster_environment",),
     "_checkpoint_connector.": ("_restore_modules_and_callbacks", "resume_start"),
     "_logger_connector.": (
