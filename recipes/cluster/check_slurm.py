@@ -1,8 +1,8 @@
 """sudo .venv/bin/python recipes/cluster/check_slurm.py
 
-Starts a private SLURM on this machine, with two nodes on loopback, and runs fit.sbatch and a campaign's job array on
-it. It needs root and `apt install slurmctld slurmd slurm-client munge`, touches no installed configuration, and takes
-five minutes.
+Starts a private SLURM on this machine, with two nodes on loopback, and runs fit.sbatch, `llmft run` and a campaign's
+job array on it. It needs root and `apt install slurmctld slurmd slurm-client munge`, touches no installed
+configuration, and takes five minutes.
 """
 
 import contextlib
@@ -121,6 +121,16 @@ def check_recipe(folder: Path, run: Run) -> None:
     check(f"its weights are the undisturbed job's ({expected})", final_weights(out) == expected)
 
 
+def check_unedited(folder: Path, run: Run) -> None:
+    sizes = ["--model.model=tiny", "--data.max_length=32", "--data.held_out=0", "--trainer.max_steps=16"]
+    job = ["srun", "--nodes=2", "--ntasks-per-node=1", "llmft", "fit", *sizes, "--trainer.accelerator=cpu"]
+    run(*job, "--out=bare")
+    text = run("llmft", "run", "--fault=site=weight,step=12,bits=sign,rank=1", "--", *job, "--out=unedited")
+    check("`llmft run -- srun` protected both nodes", "on each of 2 ranks" in text and "PROTECTED" not in text)
+    is_exact = final_weights(folder / "unedited") == final_weights(folder / "bare")
+    check("it repaired a flip, to the bare job's bits", "step 12" in text and "Repaired in" in text and is_exact)
+
+
 def check_campaign(folder: Path, run: Run) -> None:
     plan = yaml.safe_load((RECIPES / "campaigns/smoke.yaml").read_text())
     outcomes = {}
@@ -142,4 +152,5 @@ if __name__ == "__main__":
     print(f"The logs are in {scratch}", flush=True)
     with private_slurm(scratch / "slurm") as command:
         check_recipe(scratch, command)
+        check_unedited(scratch, command)
         check_campaign(scratch, command)
