@@ -3,6 +3,7 @@
 import argparse
 import math
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,10 @@ from lightning_llmft.unedited.options import OPTIONS, check
 
 def run(argv: list[str]) -> int:
     parser = _parser()
-    flags = vars(parser.parse_args(argv))
+    own = argv.index("--") if "--" in argv else 0
+    # Trainers spell their flags with underscores, and so will their users.
+    spelt = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv[:own]]
+    flags = vars(parser.parse_args(spelt + argv[own:]))
     command, config = flags.pop("command"), flags.pop("config", None)
     if not (command := command[1:] if command[:1] == ["--"] else command):
         parser.error("give the command to protect, as in: llmft run -- python train.py")

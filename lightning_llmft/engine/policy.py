@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
+from lightning_llmft import run_notes
 from lightning_llmft.engine.attribution import FaultAttribution, described
 from lightning_llmft.engine.between_steps import Changes
 from lightning_llmft.engine.consensus import Consensus, Findings
@@ -156,7 +157,10 @@ class AlarmPolicy(ABC):
             self._sink.event(SelfUpdating(names, message=f"step {self._loop.step}: {message}"))
 
     def _stop(self, message: str, *, persistent: bool = False) -> NoReturn:
-        raise UnrecoverableFault(*self._save_last_good(message), persistent=persistent)
+        error = UnrecoverableFault(*self._save_last_good(message), persistent=persistent)
+        if persistent:
+            run_notes.leave("bad_device", str(error))  # a launcher turns the exit code into 1
+        raise error
 
     def _save_last_good(self, message: str) -> tuple[str, Path | None]:
         loop, checkpoint = self._loop, None

@@ -108,7 +108,7 @@ class Session:
         exits.callback(sink.finish)
         loop.attach(engine, exits)
         if detector:
-            run_notes.leave("protected")
+            exits.enter_context(run_notes.protecting(rank))
 
     def executor(self, track: Sequence[object]) -> tuple[Executor, StepLog, PythonState, AttributeWatch]:
         """With the log that it runs steps from, and what that needs."""

@@ -26,6 +26,8 @@ MANIFEST_NAME = "llmft-checksums.json"
 MANIFEST_VERSION = 1
 # A key that marks a file without an optimizer.
 WEIGHTS_ONLY = "llmft_weights_only"
+# transformers deletes it once a checkpoint that a signal asked for is written.
+_SENTINEL = "checkpoint-is-incomplete.txt"
 # More than are saved within the reach of a rollback.
 _CHECKPOINTS_KEPT = 256
 _CHUNK = 1 << 24
@@ -98,6 +100,7 @@ def verify_checkpoint(path: Path, collectives: Collectives) -> bool:
         manifest = collectives.together(lambda: _manifest(path) if collectives.rank == 0 else None)
         if (expected := collectives.broadcast(manifest and manifest["files"])) is None:
             return False
+        expected.pop(_SENTINEL, None)
         found = _digests(path, list(expected), collectives)
         wrong = [name for name in expected if found[name] != expected[name]]
     else:

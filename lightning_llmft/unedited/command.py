@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_llmft import run_notes
-from lightning_llmft.text import printable, say
+from lightning_llmft.text import counted, printable, say
 from lightning_llmft.unedited.options import OPTIONS_VARIABLE
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
@@ -35,6 +35,10 @@ def run_protected(command: list[str], options: dict[str, Any]) -> int:
             say(f"cannot run {printable(command[0])}: {error.strerror}.{_hint(command[0])}", logging.ERROR)
             return 127 if isinstance(error, FileNotFoundError) else 126
         _tell_if_unprotected(notes, "NOTHING WAS PROTECTED")
+        if runs := len(run_notes.read(notes, "protected") or ""):
+            # The count shows a stage of a pipeline that has slipped through.
+            other = run_notes.read(notes, "other_loop")
+            say(f"protected {counted(runs, 'training run')}{f', but not all: {printable(other)}' if other else '.'}")
         if code and (cause := run_notes.read(notes, "bad_device")) is not None:
             say(printable(cause), logging.ERROR)
             return os.EX_TEMPFAIL
@@ -42,7 +46,10 @@ def run_protected(command: list[str], options: dict[str, Any]) -> int:
 
 
 def _hint(program: str) -> str:
-    return f" Did you mean `python {printable(program)}`?" if program.endswith(".py") else ""
+    if "=" in program:
+        return " Set variables in front of `llmft run`."
+    runner = {".py": "python", ".sh": "bash"}.get(Path(program).suffix)
+    return f" Did you mean `{runner} {printable(program)}`?" if runner else ""
 
 
 def _supervise(command: list[str], environment: dict[str, str], when_patience_ends: Callable[[], None]) -> int:
@@ -81,12 +88,11 @@ def _next_signal(awaited: set[signal.Signals]) -> tuple[int, bool]:
 def _tell_if_unprotected(notes: Path, finding: str) -> None:
     if run_notes.read(notes, "protected") is not None:
         return
-    if not (reason := run_notes.read(notes, "unprotected")):
+    if not (reason := run_notes.read(notes, "other_loop") or run_notes.read(notes, "unprotected")):
+        has_started = run_notes.read(notes, "started") is not None
+        seen = "Lightning or transformers Trainer has begun to train" if has_started else "Python process has reported"
         reason = (
-            "no Lightning or transformers Trainer has begun to train."
-            if run_notes.read(notes, "started") is not None
-            else "no Python process has reported. The command must start Python without -I, -E or -S, and keep "
-            "PYTHONPATH as it finds it. Other hosts must share this folder; if they do not, put `llmft run` inside "
-            "the launcher, as in `srun llmft run -- python train.py`."
+            f"no {seen}. The command must keep PYTHONPATH as it finds it, and start Python without -I, -E or -S. For "
+            "hosts that do not share this folder, put `llmft run` inside the launcher: `srun llmft run -- python ...`."
         )
     say(f"{finding}: {printable(reason)}", logging.WARNING)

@@ -16,7 +16,7 @@ from lightning_llmft.integrations.lightning.host import own_module
 from lightning_llmft.text import say
 from lightning_llmft.unedited.options import OPTIONS_VARIABLE, callbacks_for
 
-_LEFT_ALONE = "the script gives its Trainer lightning_llmft's callbacks itself, so `llmft run` adds none."
+_LEFT_ALONE = "the script's Trainer has its own llmft callbacks, so `llmft run` adds none, and its options are unused."
 _equipped: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -56,7 +56,7 @@ def _requested() -> list[Any]:
 
 @contextmanager
 def _noting_errors() -> Iterator[None]:
-    """A launcher buries a rank's error, and turns its exit code into 1."""
+    """A launcher buries a rank's error."""
     run_notes.leave("unprotected", "the Trainer has taken no step.")
     try:
         yield
@@ -64,5 +64,6 @@ def _noting_errors() -> Iterator[None]:
         reason = str(error)
         if isinstance(error, UnsupportedSetup) and "FaultDetector alone" in reason:
             reason += " For that, use `llmft run --no-recovery`."
-        run_notes.leave("bad_device" if getattr(error, "exit_code", None) == os.EX_TEMPFAIL else "unprotected", reason)
+        is_hardware = getattr(error, "exit_code", None) == os.EX_TEMPFAIL  # such as a product that stays wrong
+        run_notes.leave("bad_device" if is_hardware else "unprotected", reason)
         raise

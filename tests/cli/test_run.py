@@ -79,7 +79,8 @@ def python(code, *options):
 def weights(*command):
     done = run(*command)
     assert done.returncode == 0, done.stderr
-    assert "PROTECTED" not in done.stderr.upper().replace("UNPROTECTED", "")
+    assert "NOT protected" not in done.stderr
+    assert done.stderr.endswith("llmft: protected 1 training run.\n") == (list(command[: len(LLMFT)]) == LLMFT)
     return {line.split("weights ")[-1][:64] for line in done.stdout.splitlines() if "weights " in line}
 
 
@@ -127,6 +128,13 @@ def test_a_script_keeps_its_own_callbacks():
     done = run(*LLMFT, "--", sys.executable, "train.py", "lightning")
     assert "so `llmft run` adds none" in done.stderr and "NOTHING" not in done.stderr
     assert Path("own.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_a_loop_after_a_protected_fit_is_told_too():
+    Path("train.py").write_text(f"{SCRIPT}\nfor _ in range(9): torch.optim.SGD([rows]).step()")
+    lines = run(*LLMFT, "--", sys.executable, "train.py", "lightning").stderr.splitlines()
+    assert lines[-1].startswith("llmft: protected 1 training run, but not all: SGD steps outside")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +213,9 @@ def test_flags_win_over_the_file_and_arguments_stay_as_typed():
     Path("llmft.yaml").write_text("Snapshot-Every: 7\nbudget: inf\nobservers: Mine\nsnapshot_dir: here\nprobation: 1")
     code = "import os, sys; print(os.environ['LLMFT_RUN_OPTIONS']); print(sys.argv[1:])"
     words = ["--config", "$HOME *", "--", "--help"]
-    done = run(*LLMFT, "--config", "llmft.yaml", "--probation", "2", "--", sys.executable, "-c", code, *words)
+    done = run(
+        *LLMFT, "--config", "llmft.yaml", "--max_skips=3", "--probation", "2", "--", sys.executable, "-c", code, *words
+    )
     options, argv = done.stdout.splitlines()
     detector, recovery = callbacks_for(json.loads(options))
     assert (recovery.snapshot_every, recovery.probation, recovery.observers) == (7, 2, ["Mine"])

@@ -1,6 +1,9 @@
 """transformers' Trainer and TRL's SFTTrainer."""
 
 import functools
+import json
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -161,3 +164,22 @@ def test_a_stop_saves_the_optimizer_though_other_checkpoints_do_not():
         in_transformers([stuck, DualRecovery(snapshot_every=4)], save_at=3, save_only_model=True)
     assert Path("out/checkpoint-6").exists()
     expect((latest_checkpoint("out").name, (stop.value.checkpoint / "optimizer.pt").exists()), ("checkpoint-4", True))
+
+
+@on_ranks(1)
+def test_a_checkpoint_that_sigterm_brings_in_the_middle_of_a_step():
+    class Preemption(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                signal.getsignal(signal.SIGTERM).__self__.is_checkpoint_requested = True  # as its timer does
+
+    def interrupted(callbacks):
+        in_transformers(callbacks, others=[Preemption()], enable_jit_checkpoint=True)
+
+    interrupted(None)
+    bare = in_transformers(None, resume=True)
+    shutil.rmtree("out")
+    interrupted([detector := FaultDetector(), DualRecovery()])
+    expect((latest_checkpoint("out").name, detector._counts["edits"]), ("checkpoint-3", 0))
+    expect(json.loads(Path("out/checkpoint-3/llmft-checksums.json").read_text())["step"], 3)
+    expect(in_transformers([DualRecovery()], resume=True).differences(bare), [])

@@ -20,6 +20,7 @@ from typing import Any
 _NOTES = os.environ.get("LLMFT_RUN_NOTES")
 # An optimizer may take an idle step or two while a checkpoint is loaded.
 _STEPS_BEFORE_WARNING = 3
+_running_trainers: list[object] = []
 
 
 def _leave_note(kind: str, text: str = "") -> None:
@@ -38,7 +39,11 @@ def _protect(method: str, module: ModuleType) -> None:
             reason = f"{sys.executable} cannot import lightning_llmft ({error}). Install it in that environment."
             _leave_note("unprotected", reason)
             raise SystemExit(f"llmft: {reason}") from error
-        return getattr(trainers, method)(trainer, functools.partial(original, trainer), *args, **kwargs)
+        _running_trainers.append(trainer)
+        try:
+            return getattr(trainers, method)(trainer, functools.partial(original, trainer), *args, **kwargs)
+        finally:
+            _running_trainers.pop()
 
     setattr(module.Trainer, method, protected)
 
@@ -51,14 +56,15 @@ def _warn_of_other_loops(module: ModuleType) -> None:
         nonlocal steps
         if steps == _STEPS_BEFORE_WARNING or sys.modules["torch"].compiler.is_compiling():
             return
+        if _running_trainers or getattr(sys.modules.get("lightning_llmft.run_notes"), "loops", 0):
+            return
         steps += 1
-        is_protected = "protected" in getattr(sys.modules.get("lightning_llmft.run_notes"), "left", ())
-        if steps == _STEPS_BEFORE_WARNING and not is_protected:
+        if steps == _STEPS_BEFORE_WARNING:
             reason = (
                 f"{type(optimizer).__name__} steps outside the loop of a Lightning or transformers Trainer. A loop "
                 "of your own needs lightning_llmft.Guard."
             )
-            _leave_note("unprotected", reason)
+            _leave_note("other_loop", reason)
             print(f"llmft: this training is NOT protected: {reason}", file=sys.stderr)
 
     module.register_optimizer_step_pre_hook(count)
