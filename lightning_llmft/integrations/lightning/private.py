@@ -75,7 +75,8 @@ def _package_of(trainer: Trainer) -> str:
 def fit_without_unpickling(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     """``trainer.fit(..., weights_only=True)``. Lightning 2.5 lacks that argument, and would run a checkpoint's code."""
     if "weights_only" in inspect.signature(Trainer.fit).parameters:
-        return trainer.fit(*args, **kwargs | {"weights_only": True})
+        kwargs["weights_only"] = True
+        return trainer.fit(*args, **kwargs)
 
     def read(original: Callable[..., None], *args: Any) -> None:
         before = os.environ.get(_FORCE_WEIGHTS_ONLY)

@@ -56,7 +56,8 @@ def _warn_of_other_loops(module: ModuleType) -> None:
         nonlocal steps
         if steps == _STEPS_BEFORE_WARNING or sys.modules["torch"].compiler.is_compiling():
             return
-        if _running_trainers or getattr(sys.modules.get("lightning_llmft.run_notes"), "loops", 0):
+        notes = sys.modules.get("lightning_llmft.run_notes")
+        if _running_trainers or (notes and notes.loops):
             return
         steps += 1
         if steps == _STEPS_BEFORE_WARNING:
