@@ -14,10 +14,11 @@ test-all: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
 
 # The lowest version that pyproject.toml admits of each dependency. That torch is a download of several GB.
+# A newer pyarrow needs NumPy 2 without saying so.
 OLDEST ?= runs/environments/oldest
 test-oldest: $(VENV)/.installed
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(OLDEST)
-	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[recipes,slurm,test]" pytorch-lightning==2.5.5
+	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[recipes,slurm,test]" pytorch-lightning==2.5.5 pyarrow==17.0.0
 	$(OLDEST)/bin/pytest -q -n 2 -m "not slow" $(ARGS)
 
 trainers: $(VENV)/.installed
