@@ -20,9 +20,12 @@ from torch.utils.data import DataLoader
 
 from lightning_llmft import Guard, attach
 from tests.ranks import rank, world
+from tests.released.stored_recipe import SAFELY
 from tests.support import VOCABULARY, WIDTH, Block, MemoryLogger, bits, sequences
 
 STEPS, ACCUMULATION, CLIP, BATCH = 12, 2, 0.5, 8
+# On CPU ranks, transformers 5.3 loads the optimizer onto "cpu:0", which PyTorch 2.7 does not know.
+torch.serialization.register_package(99, lambda _: None, lambda storage, place: storage if "cpu:" in place else None)
 
 
 class Net(nn.Module):
@@ -167,7 +170,7 @@ def in_fabric(callbacks, *, sharded=False, precision="32-true", resume=None, sav
     guard = callbacks and Guard(fabric, model, optimizer, callbacks=callbacks, max_grad_norm=CLIP)
     state = {"model": model, "optimizer": optimizer}
     if resume:
-        fabric.load(resume, state, weights_only=True)
+        fabric.load(resume, state, **SAFELY)
     logged = []
     for number, batch in list(enumerate(batches(), 1))[ACCUMULATION * guard.step if resume else 0 :]:
         sync = number % ACCUMULATION == 0

@@ -4,6 +4,8 @@ Campaigns and checkpoints hold digests of a run's bits, so those have to be the 
 is ever rounded: the data are small integers, the loss is L1, and Rprop moves weights by powers of two.
 """
 
+import inspect
+
 import lightning as L
 import torch
 from torch import nn
@@ -13,6 +15,8 @@ from lightning_llmft import Fault, Guard, attach
 
 BATCH, EPOCH = 16, 10
 SAVED_AT, LAST_STEP = 30, 40
+# Lightning has that argument from 2.6 on.
+SAFELY = {"weights_only": True} if "weights_only" in inspect.signature(L.Trainer.fit).parameters else {}
 
 PLAN = {
     "model": "stored_recipe.Module",
@@ -68,7 +72,7 @@ def in_lightning(callbacks, steps, *, resume=None, save=None, folder="."):
     saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
     options = {"max_steps": steps, "limit_val_batches": 0, "enable_checkpointing": saves, "default_root_dir": folder}
     trainer = L.Trainer(accelerator="cpu", callbacks=list(callbacks), **options, **quiet)
-    trainer.fit(model := Module(), loaders()[0], ckpt_path=resume, weights_only=True)
+    trainer.fit(model := Module(), loaders()[0], ckpt_path=resume, **SAFELY)
     if save:
         trainer.save_checkpoint(save)
     return model
@@ -102,7 +106,7 @@ def in_fabric(callbacks, steps, *, resume=None, save=None):
     state = {"model": model, "optimizer": optimizer}
     with Guard(fabric, model, optimizer, callbacks=callbacks) as guard:
         if resume:
-            fabric.load(resume, state, weights_only=True)
+            fabric.load(resume, state, **SAFELY)
         _guarded_steps(guard, model, optimizer, steps)
         if save:
             fabric.save(f"{save}/step={steps}.ckpt", state)

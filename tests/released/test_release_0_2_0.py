@@ -6,6 +6,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -32,6 +33,7 @@ STORED = Path(__file__).with_name("0.2.0")
 SAVED = "lightning/saved.ckpt"
 FAULTS = [recipe.REPLAYED, recipe.ROLLED_BACK, recipe.WRONG_PRODUCT]
 
+NEEDS_NUMPY_2 = pytest.mark.skipif(np.__version__ < "2", reason="transformers stored NumPy 2's generator")
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 
 
@@ -112,7 +114,7 @@ def test_the_checkpoint_of_a_stop_resumes():
     assert [(one.step, one.verdict, one.action) for one in recovery.incidents] == [(5, "persistent", "stop")]
 
 
-@pytest.mark.parametrize("framework", recipe.OWN_LOOPS)
+@pytest.mark.parametrize("framework", ["accelerate", "fabric", pytest.param("transformers", marks=NEEDS_NUMPY_2)])
 @on_ranks(1)  # Accelerate keeps global state
 def test_state_outside_lightning_resumes(framework):
     injector, extractor, recovery = FaultInjector(FAULTS[:2]), FeatureExtractor(), DualRecovery()
@@ -257,6 +259,7 @@ def test_a_stored_trial_runs_again(capsys):
     assert "no longer give the same bits" not in capsys.readouterr().err
 
 
+@pytest.mark.skipif(not recipe.SAFELY, reason="it holds Trainer arguments of Lightning 2.6")
 def test_the_config_of_a_fit_runs_again():
     Path("notes.txt").write_text("".join(f"Line {number} of the notes.\n" for number in range(40)))
     assert main(["fit", "--config", "fit-config.yaml", "--data.source=notes.txt"]) == 0
