@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ from tests.distributed.zero import LOOPS, Setup, outcome_of, under_guard, under_
 from tests.frameworks.loops import BATCH, adam, arguments, batches
 from tests.ranks import on_ranks, rank
 from tests.support import VOCABULARY, flip, gradient_fault, on_any_rank, sequences, weight_fault
+
+pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="the oldest set has no DeepSpeed")
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 

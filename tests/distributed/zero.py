@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
-from accelerate.utils import DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 from lightning_llmft import Guard, attach
 from tests.frameworks.loops import BATCH, Net, arguments, decay, start
