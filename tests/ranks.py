@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from lightning_llmft import LLMFTWarning
 
-TIMEOUT = int(os.environ.get("LLMFT_TEST_TIMEOUT", 150))
+TIMEOUT = int(os.environ.get("LLMFT_TEST_TIMEOUT", 400))
 
 # Ranks are forked from a process that has done the imports, which take ten times as long as most tests.
 _CONTEXT = multiprocessing.get_context("forkserver")
