@@ -154,11 +154,11 @@ class HuggingFaceLoop(SteppedLoop):
             entry.caught.error.__traceback__ = None  # its frames hold activations
         return loss
 
-    def verify(self) -> bool:
+    def verify(self, *, only_reads: bool = False) -> bool:
         if self._awaiting_update and self.step == self._trainer.state.global_step:
             # A save in `on_pre_optimizer_step`, as after SIGTERM. The verdict has just verified the state.
             return self.engine is None or self.engine.health.is_good
-        return super().verify()
+        return super().verify(only_reads=only_reads)
 
     def _add_again(self, entry: _Entry, loss: Tensor) -> None:
         """Follows the Trainer's own arithmetic, so that the logged loss gets the bits of a run without the fault."""

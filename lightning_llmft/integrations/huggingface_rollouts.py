@@ -57,11 +57,9 @@ class Rollouts:
     def _from_verified_weights(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Samples are drawn once, so the weights are repaired first. Two scans cost little beside generation."""
         loop = self._loop
-        if loop.engine is None:
-            return generate(*args, **kwargs)
-        loop.engine.verify(user_code_follows=True, only_reads=True)
+        loop.verify(only_reads=True)
         excursions, samples = loop.excursions, generate(*args, **kwargs)
-        loop.engine.verify(user_code_follows=True)
+        loop.verify()
         if loop.excursions > excursions and loop.collectives.rank == 0:
             message = (
                 f"step {loop.step}: the state was damaged while samples were generated. It is repaired, but the "

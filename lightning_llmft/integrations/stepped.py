@@ -159,11 +159,11 @@ class SteppedLoop:
         output, self._output, self.loss = output if self._output is None else self._output, None, None
         return output
 
-    def verify(self) -> bool:
+    def verify(self, *, only_reads: bool = False) -> bool:
         """Before the state leaves the loop. Returns whether it is good. Every rank must call it."""
         if not self.is_reexecuting:
             self._end_unfinished_step()
-        is_good = self.engine is None or self.engine.verify(user_code_follows=True)
+        is_good = self.engine is None or self.engine.verify(user_code_follows=True, only_reads=only_reads)
         self._settle()
         return is_good
 
