@@ -15,11 +15,15 @@ from lightning_llmft.errors import ConfigurationError, LLMFTError
 _COMMANDS = {
     "abft": "profile checksummed matrix products on a model",
     "campaign": "inject many faults into a recipe, and report how it fails",
+    "check": "run a few steps of your job: what protection covers, and what it costs",
     "demo": "fine-tune three times: clean, with faults, and with faults and protection",
     "detector": "train or evaluate a detector model on campaigns",
     "fit": "fine-tune a language model from a recipe",
     "io": "trace a job's I/O, compare the tools, and advise on checkpoints",
+    "replay": "run the operator of an evidence file again, and say whether this device errs",
+    "report": "write one HTML page on a run: can it be trusted, and which device should go",
     "run": "protect an unedited script or trainer command",
+    "screen": "test this node's devices: exit 0 if good, 1 if bad, 2 if unknown",
     "strikes": "list the devices that had faults, and the hosts to exclude",
 }
 _NEED_RECIPES = ("abft", "demo", "fit")

@@ -1,0 +1,1 @@
+"""Evidence files: what a proven fault leaves behind, and running it again."""

@@ -1,0 +1,1 @@
+"""`llmft screen`: tests the devices of a node with training work."""
