@@ -254,4 +254,6 @@ def once():
 
 
 def events(path="llmft-events.jsonl"):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    """Without the ``progress`` records, whose places depend on the clock."""
+    records = map(json.loads, Path(path).read_text().splitlines())
+    return [record for record in records if record.get("event") != "progress"]

@@ -42,6 +42,18 @@ class Unchecked(Event):
 
 
 @dataclass(frozen=True)
+class Progress(Event):
+    first_step: int
+    losses: list[float | str | None]
+    steps: int
+    checked: int
+    seconds: float
+    blocks: list[str]
+    sizes: list[tuple[int, int, list[int]]]
+    undone_since: int | None
+
+
+@dataclass(frozen=True)
 class ProbationOver(Event):
     pass
 

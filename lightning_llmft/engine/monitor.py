@@ -236,6 +236,7 @@ class Monitor:
 
     def forget_since(self, step: int) -> None:
         """Drops what was learnt from steps that turned out to be faulty."""
+        self._sink.undo_since(step)
         self._history.forget_since(step)
         self._scorer.threshold.forget_since(step)
         self._watch.forget_since(step)

@@ -36,6 +36,12 @@ class Loop(Protocol):
 class Sink(Protocol):
     def features(self, step: int, features: Features, alarm: Alarm | None) -> None: ...
 
+    def end_step(self, step: int, loss: float | None, *, is_checked: bool) -> None:
+        """``loss`` is the job's, or ``None`` if the step made no update."""
+
+    def undo_since(self, step: int) -> None:
+        """The steps from this one on have proved wrong, and have run again."""
+
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         """``show`` is set where no incident will follow to tell the user."""
 

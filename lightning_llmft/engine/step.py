@@ -226,7 +226,7 @@ class Engine:
         before, self._before_updates = self._before_updates or self._verifier.accepted, None
         after = self._verifier.accept(complete=False)
         self.updates.finish_live(self._step, after)
-        self._count_step()
+        self._count_step(self._applied)
         if self._applied is None:
             return
         self.consensus.replicas.updates += self._applied.is_finite
@@ -246,14 +246,17 @@ class Engine:
         with self._working("llmft.end"):
             self._loop.parallelism.reshard()
             self._verifier.accept_as_checked()
-            self._count_step()
+            self._count_step(None)
             self.policy.end_micro_batch(ends_step=True, repeatable=False)
             self._hand_over(Opening.VERIFIED)
 
-    def _count_step(self) -> None:
+    def _count_step(self, applied: StepStats | None) -> None:
         parallelism = self._loop.parallelism
         self._probes.clear()
         self._sink.count("steps")
+        loss = None if applied is None else applied.job.loss if applied.job else applied.loss
+        is_checked = self._monitor.sampling.is_checked and self._probes.operators.is_possible
+        self._sink.end_step(self._step, loss, is_checked=is_checked)
         self._verifier.end_step(wrapper_holds_views=bool(parallelism.fsdp1 or parallelism.fsdp2))
         self.consensus.end_step()
 

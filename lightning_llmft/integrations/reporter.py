@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_llmft.detection.features import FEATURE_VERSION, Features
-from lightning_llmft.engine.events import Event
+from lightning_llmft.engine.events import Event, Stop
+from lightning_llmft.engine.progress import ProgressLog
 from lightning_llmft.errors import LLMFTWarning
 from lightning_llmft.files.jsonl import JsonLinesWriter
 from lightning_llmft.integrations.host import Host
@@ -59,6 +60,12 @@ class FeatureReporter:
         if self._file:
             self._file.write({"step": step, "suspect": alarm is not None} | features.values)
 
+    def end_step(self, step: int, loss: float | None, *, is_checked: bool) -> None:
+        pass
+
+    def undo_since(self, step: int) -> None:
+        pass
+
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         pass
 
@@ -93,6 +100,20 @@ class Reporter(FeatureReporter):
         self._shown_in_a_row: Counter[str] = Counter()
         self._last_shown: dict[str, int] = {}
         self._has_logger_failed = False
+        self._progress = ProgressLog(self.event)
+
+    def features(self, step: int, features: Features, alarm: Alarm | None) -> None:
+        super().features(step, features, alarm)
+        if self._speaks:
+            # Without that alarm, what is not finite is a mask or a loss scaler's routine.
+            self._progress.note_sizes(step, features, is_finite=alarm is None or alarm.kind != "non_finite")
+
+    def end_step(self, step: int, loss: float | None, *, is_checked: bool) -> None:
+        if self._speaks:
+            self._progress.end_step(step, loss, is_checked=is_checked)
+
+    def undo_since(self, step: int) -> None:
+        self._progress.undo_since(step)
 
     def alarm(self, alarm: Alarm, *, show: bool) -> None:
         self._detector.alarms.append(alarm)
@@ -136,13 +157,17 @@ class Reporter(FeatureReporter):
                 warnings.warn(f"`on_incident` raised {error!r}. Training goes on.", LLMFTWarning, stacklevel=2)
 
     def event(self, event: Event) -> None:
+        if isinstance(event, Stop):
+            self._progress.finish()
         self._log.write(event.name, **event.fields())
         if event.message:
             self._say(event.message)
 
     def count(self, name: str, amount: float = 1) -> None:
         self._detector._counts[name] += amount  # type: ignore[assignment]
-        if name == "steps" and self._host.is_logging_step:
+        if name == "seconds":  # the count above goes on from the checkpoint's
+            self._progress.seconds += amount
+        elif name == "steps" and self._host.is_logging_step:
             self._write_metrics()
 
     def _metrics(self) -> dict[str, float]:
@@ -162,6 +187,7 @@ class Reporter(FeatureReporter):
 
     def finish(self) -> None:
         counts = self._detector._counts
+        self._progress.finish()
         self._log.write("end", **{name.removeprefix("llmft/"): value for name, value in self._metrics().items()})
         self._write_metrics()
         if not (self._detector.verbose and self._speaks):

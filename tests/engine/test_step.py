@@ -75,6 +75,9 @@ class PlainLoop:
     def features(self, step, features, alarm):
         self.counts["features"] += 1
 
+    def end_step(self, step, loss, *, is_checked):
+        pass
+
     def alarm(self, alarm, *, show):
         self.alarms.append((alarm.step, alarm.kind))
 
