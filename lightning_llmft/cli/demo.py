@@ -17,6 +17,7 @@ from transformers.utils import logging as transformers_logging
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector
 from lightning_llmft.arguments import user_path
 from lightning_llmft.cli.output import new_run_folder, without_noise
+from lightning_llmft.cli.report import write_report
 from lightning_llmft.errors import ConfigurationError, LLMFTError
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.finetune.pretrained import DEFAULT_MODEL
@@ -86,6 +87,8 @@ def _demonstrate(model: str, out: Path) -> None:
     if protected.weights != clean.weights:
         raise LLMFTError(f"The protected run differs from the clean one. Its event log is in {folder / 'protected'}.")
     console.print("The protected run ended bit-identical to the clean run.", style="bold green")
+    _, page = write_report(folder / "protected", folder)
+    console.print(f"Open its report in a browser: {page}")
 
 
 def _faults(module: CausalLM) -> list[Fault]:

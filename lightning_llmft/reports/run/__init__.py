@@ -1,0 +1,1 @@
+"""``llmft report``: from a run's logs to one page. Nothing here imports PyTorch."""
