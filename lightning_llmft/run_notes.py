@@ -1,16 +1,71 @@
-"""What the processes under `llmft run` tell it: a small file for each kind of news, in a folder that it names."""
+"""What the processes under `llmft run` and `llmft check` tell it: a small file for each kind of news, in a folder."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-FOLDER_VARIABLE = "LLMFT_RUN_NOTES"
-Kind = Literal["started", "protected", "unprotected", "other_loop", "bad_device"]
+FOLDER_VARIABLE, _PLAN_VARIABLE = "LLMFT_RUN_NOTES", "LLMFT_CHECK"
+Kind = Literal["started", "protected", "unprotected", "other_loop", "bad_device", "done", "written", "spared"]
+# Within the folder, for what a trainer under `llmft check` would have written.
+SCRATCH = "outputs"
+# The first steps warm up kernels, and run the self-test.
+WARM_UP_STEPS, LEAST_STEPS = 4, 12
 
 # The loops that this process is protecting now.
 loops = 0
+
+
+class Drill(NamedTuple):
+    """Steps are counted as the trainer does."""
+
+    step: int
+    weight: str
+    snapshot_after: int
+
+
+class CheckPlan(NamedTuple):
+    """One of the two runs of `llmft check`. The bare one has no ``drill``."""
+
+    steps: int
+    drill: Drill | None = None
+
+    @property
+    def snapshot_step(self) -> int:
+        return self.steps - 5
+
+    @property
+    def checked_step(self) -> int:
+        return self.steps - 4
+
+    @property
+    def drill_step(self) -> int:
+        return self.steps - 2
+
+    def as_environment(self) -> dict[str, str]:
+        return {_PLAN_VARIABLE: json.dumps(self)}
+
+
+def check_plan() -> CheckPlan | None:
+    steps, drill = json.loads(os.environ.get(_PLAN_VARIABLE, "[0, null]"))
+    return CheckPlan(steps, drill and Drill(*drill)) if steps else None
+
+
+def scratch() -> Path:
+    return Path(os.environ[FOLDER_VARIABLE], SCRATCH)
+
+
+def leave_measured(rank: int, found: object) -> None:
+    with suppress(OSError):
+        Path(os.environ[FOLDER_VARIABLE], f"measured.{rank}").write_text(json.dumps(found))
+
+
+def read_measured(folder: Path) -> Any:
+    """Of the lowest rank that has left any."""
+    path = min(folder.glob("measured.*"), key=lambda path: int(path.suffix[1:]), default=None)
+    return path and json.loads(path.read_text())
 
 
 def leave(kind: Kind, text: str, mode: str = "w") -> None:

@@ -14,6 +14,7 @@ from lightning_llmft.callbacks.feature_extractor import FeatureExtractor
 from lightning_llmft.detection.model import load_model, shipped_model
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import DEFAULT_RATE, HIGHEST_RATE, Scorer
+from lightning_llmft.engine.evidence import FORMS
 from lightning_llmft.integrations.lightning.restarts import verify_on_load
 from lightning_llmft.integrations.parts import FaultDetectorPart
 from lightning_llmft.records import Alarm
@@ -33,6 +34,8 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
         stop_on_alarm: Raise ``UnrecoverableFault`` on a severe alarm. Not together with ``DualRecovery``.
         self_updating: Patterns of parameters and buffers that the recipe changes during a step.
         event_log: Path of the event log. By default ``llmft-events.jsonl`` in ``trainer.log_dir``.
+        evidence: What each proven fault leaves beside the event log. ``full``: a description, and the tensors,
+            which can reveal weights and data; ``no_inputs``: the description alone; ``none``: nothing.
         verbose: Print the set-up, the incidents and the summary.
 
     Attributes:
@@ -40,7 +43,7 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
     """
 
     _NEEDS = FeatureExtractor
-    _SAME_ON_ALL_RANKS = ("false_alarm_rate", "budget", "stop_on_alarm", "self_updating")
+    _SAME_ON_ALL_RANKS = ("false_alarm_rate", "budget", "stop_on_alarm", "self_updating", "evidence")
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
         stop_on_alarm: bool = False,
         self_updating: Sequence[str] = (),
         event_log: str | Path | None = None,
+        evidence: str = "full",
         verbose: bool = True,
     ) -> None:
         with Problems("FaultDetector") as problems:
@@ -61,12 +65,14 @@ class FaultDetector(LLMFTCallback, FaultDetectorPart):
             problems.flag("verbose", verbose)
             problems.list_of("self_updating", self_updating, str, "name patterns")
             problems.path("event_log", event_log)
+            problems.one_of("evidence", evidence, FORMS)
         self.false_alarm_rate = float(false_alarm_rate)
         self.budget = float(budget)
         self._model = shipped_model() if model is None else load_model(user_path(model))
         self.stop_on_alarm = stop_on_alarm
         self.self_updating = list(self_updating)
         self.event_log = None if event_log is None else Path(event_log)
+        self.evidence = evidence
         self.verbose = verbose
         self._reset()
 

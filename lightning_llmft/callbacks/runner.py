@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from lightning_llmft import run_notes
 from lightning_llmft.arguments import Problems
 from lightning_llmft.callbacks.base import LLMFTCallback, require_same_on_all_ranks
 from lightning_llmft.callbacks.fault_detector import FaultDetector
 from lightning_llmft.callbacks.fault_injector import FaultInjector
+from lightning_llmft.callbacks.inspection import Inspection
 from lightning_llmft.callbacks.io_profiler import IOProfiler
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning, UnrecoverableFault, UnsupportedSetup
 from lightning_llmft.integrations import runtimes
@@ -39,7 +41,8 @@ class CallbackRunner(Generic[L]):
             problems.list_of("callbacks", callbacks, LLMFTCallback, "lightning_llmft's callbacks")
         self.collectives = collectives
         require_same_on_all_ranks(callbacks, collectives)
-        given = list(callbacks)
+        self._inspection = Inspection.if_asked()
+        given = self._inspection.callbacks(callbacks) if self._inspection else list(callbacks)
         for callback in given:  # which grows by the defaults that they need
             if (needed := callback._NEEDS) and only_one(given, needed) is None:
                 given.append(needed())
@@ -73,7 +76,10 @@ class CallbackRunner(Generic[L]):
             raise UnrecoverableFault(self._damage, None)
         self.has_failed = False
         try:
-            yield self.loop or self._start(make_loop())
+            loop = self.loop or self._start(make_loop())
+            if self._inspection:
+                self._inspection.before_batch(loop.state.model, loop.step, self.collectives, loop.planned_steps)
+            yield loop
         except BaseException as error:
             self.fail(error)
             raise
@@ -92,6 +98,11 @@ class CallbackRunner(Generic[L]):
 
     def _start(self, loop: L) -> L:
         self.loop, exits, detector = loop, self._exits, self._detector
+        if self._inspection:
+            loop.folder = loop.root = run_notes.scratch()
+            exits.enter_context(
+                run_notes.protecting(self.collectives.rank)
+            )  # or the bare run is taken for another loop
         loop.install(exits)
         loop.on_step, loop.on_error = self._count_step, self.fail
         if self._is_spoilt:
@@ -137,6 +148,8 @@ class CallbackRunner(Generic[L]):
 
     def finish(self) -> None:
         """A normal end, on every rank."""
+        if self._inspection and self.loop:
+            self._inspection.end_early()
         if self.loop:
             self.verify()
             if self._injector:
@@ -156,8 +169,9 @@ class CallbackRunner(Generic[L]):
     # What the framework's checkpoints need.
 
     def may_save(self, path: object) -> bool:
-        if self.loop and self.loop.is_reexecuting:
-            return False  # a step that saves has done so the first time
+        # A step that saves has done so the first time.
+        if self._inspection or (self.loop and self.loop.is_reexecuting):
+            return False
         if not (is_good := self.verify()):
             warn_of_refused_checkpoint(path)
         return is_good

@@ -33,7 +33,7 @@ class Fork:
 
 def quiet_detector() -> FaultDetector:
     """Without sampling, which follows the clock: a trial must give the same result each time."""
-    return FaultDetector(budget=0, verbose=False, event_log=os.devnull)
+    return FaultDetector(budget=0, verbose=False, event_log=os.devnull, evidence="none")
 
 
 class TrialRunner:

@@ -1,12 +1,14 @@
 """Which rank a fault struck, and which of its devices. Naming none is better than naming a healthy one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from lightning_llmft.engine.evidence import EvidenceKeeper
 from lightning_llmft.engine.ports import Loop
 from lightning_llmft.measure.operator_checks import WrongResult
 from lightning_llmft.measure.stats import StepStats
@@ -35,18 +37,37 @@ class FaultAttribution:
 
     Attributes:
         wrongly_updated, mismatches: What this rank brought to the last meeting.
+        files: Keeps the evidence of proven faults, if that is wanted.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._collectives = loop, loop.collectives
+    def __init__(self, loop: Loop, files: EvidenceKeeper | None = None) -> None:
+        self._loop, self._collectives, self.files = loop, loop.collectives, files
         self._damaged: dict[str, list[int]] = {}
         self._differing: list[int] = []
         self.wrongly_updated: Sequence[str] = ()
         self.mismatches: Sequence[Mismatch] = ()
         self._operators: set[torch.device] = set()
 
-    def note_operators(self, results: Iterable[WrongResult]) -> None:
+    def note_operators(self, results: Sequence[WrongResult]) -> None:
         self._operators = {result.device for result in results}
+        if self.files:
+            self.files.choose(results)
+
+    @contextmanager
+    def repairing(self, names: Sequence[str] = ()) -> Iterator[None]:
+        """Around a repair of the state and its verdict, so that the evidence can show what was wrong.
+
+        ``names`` are damaged on this rank, beside what the last meeting found.
+        """
+        if not self.files:
+            yield
+            return
+        own = (name for name, ranks in self._damaged.items() if self._collectives.rank in ranks)
+        self.files.hold_damaged([*names, *own, *self.wrongly_updated])
+        try:
+            yield
+        finally:
+            self.files.release()
 
     def note_damage(self, ranks_by_name: dict[str, list[int]]) -> None:
         self._damaged = ranks_by_name | self._damaged

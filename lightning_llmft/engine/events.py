@@ -27,6 +27,9 @@ class Start(Event):
     snapshot_bytes: int
     ranks: int
     bound: int | None
+    drill: bool
+    places: list[dict[str, str]]
+    platform: dict[str, str | None]
 
 
 @dataclass(frozen=True)

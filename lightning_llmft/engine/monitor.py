@@ -24,7 +24,7 @@ from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateChecksums, StateVerifier
-from lightning_llmft.measure.operator_checks import WrongResult
+from lightning_llmft.measure.operator_checks import WrongResult, gravest
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.measure.stats import Difference, Series, StepStats
 from lightning_llmft.pytorch.products import described
@@ -51,7 +51,7 @@ def checksum_alarm(step: int, names: list[str]) -> Alarm:
 
 
 def operator_alarm(step: int, results: list[WrongResult]) -> Alarm:
-    worst, more = min(results, key=lambda result: result.is_settled), len(results) - 1
+    worst, more = gravest(results), len(results) - 1
     reason = f"{worst}, as did {counted(more, 'more call')}" if more else str(worst)
     return Alarm(step=step, score=math.inf, reason=reason, kind="operator", severe=True)
 

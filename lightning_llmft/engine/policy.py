@@ -242,8 +242,8 @@ class ReportOnly(AlarmPolicy):
         replicas.set_apart(meant, meant=True)
         # Nothing here heals a replica, so it would be reported at every step.
         replicas.set_apart(findings.changed + findings.diverged, meant=False)
-        for alarm in self._operator_alarms(findings).values():
-            self._report(alarm)
+        for rank, alarm in self._operator_alarms(findings).items():
+            self._report(alarm, proven_on=rank)
         if findings.changed:
             self._report_changes(findings.changed)
         if diverged := [name for name in findings.diverged if name not in meant]:
@@ -274,8 +274,11 @@ class ReportOnly(AlarmPolicy):
             )
             self._sink.event(SelfUpdating(repeated, message=message))
 
-    def _report(self, alarm: Alarm) -> None:
+    def _report(self, alarm: Alarm, proven_on: int | None = None) -> None:
         self._sink.alarm(alarm, show=alarm.severe)
+        if proven_on is not None and (files := self._attribution.files):
+            place = self._attribution.places(of_operators=True)[proven_on]
+            files.leave(alarm.step, alarm.reason, {proven_on: place}, of_operator=True)
         if self._stop_on_alarm and alarm.severe:
             # Only a suspect gradient leaves the weights above suspicion.
             if alarm.kind not in ("statistics", "non_finite", "operator", "recompute"):

@@ -4,8 +4,10 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 
+from lightning_llmft.detection_bound import DOUBT, FIRING_RATE, JITTER, steps_to_find
 from lightning_llmft.engine.events import ProbationOver, Sampled, Unchecked
 from lightning_llmft.engine.ports import Loop, Sink
 from lightning_llmft.measure.operator_checks import OperatorChecks
@@ -14,12 +16,6 @@ from lightning_llmft.text import listed
 # What a check adds to a step, in steps: assumed until it is measured, and the least that timing noise may make of it.
 _ASSUMED_COST, _LEAST_COST = 8.0, 0.5
 _STEPS_TO_COMPARE = 32
-# Each interval is up to this much longer, so that no period of a fault can hide between the checks.
-_JITTER = 0.1
-# The bound that users are told: for a device that errs in this share of steps, with this doubt left.
-_FIRING_RATE, _DOUBT = 0.01, 0.05
-# The share of faults that a check is taken to find. docs/figures.md has what was measured.
-_SENSITIVITY = 0.9
 _NEAR_MISSES = 3
 
 
@@ -33,6 +29,7 @@ class Sampling:
         replays: Whether a checked step is also replayed, for the kernels that no check sees.
         probation_until: The first step after the probation.
         near_misses_left: How many more steps are replayed for coming close to an alarm.
+        survey: Is called after the first step, and after each sampled one.
     """
 
     def __init__(self, loop: Loop, sink: Sink, checks: OperatorChecks, budget: float) -> None:
@@ -40,6 +37,7 @@ class Sampling:
         self.cost = self.agreed_cost = _ASSUMED_COST
         self.probation_until = self.near_misses_left = self._step = 0
         self._is_open = self.is_checked = self.replays = False
+        self.survey: Callable[[], None] = lambda: None
         self._began: float | None = None
         self._last_check: int | None = None
         self._patience = 1.0
@@ -60,12 +58,10 @@ class Sampling:
     @property
     def bound(self) -> int | None:
         """Steps within which a bad device is found."""
-        if not (self._budget and self._checks.is_possible):
-            return None
-        checks = math.log(_DOUBT) / math.log1p(-_FIRING_RATE * _SENSITIVITY)
-        steps = math.ceil(checks + 1) * self.interval * (1 + _JITTER / 2)
-        unit = 10 ** (int(math.log10(steps)) - 1)
-        return int(math.ceil(steps / unit) * unit)
+        return steps_to_find(self.interval) if self._budget and self._checks.is_possible else None
+
+    def check_next(self) -> None:
+        self._last_check = None
 
     def allow_near_misses(self) -> None:
         """A device that is bad from the start spoils the history, so that its faults stand out less."""
@@ -80,14 +76,16 @@ class Sampling:
             )
         steps = "every step" if self.interval == 1 else f"one step of {self.interval:,}"
         return (
-            f"Every operator runs twice in {steps}, so a device that errs in {_FIRING_RATE:.0%} "
-            f"of steps is found within {self.bound:,} steps ({1 - _DOUBT:.0%} confidence)."
+            f"Every operator runs twice in {steps}, so a device that errs in {FIRING_RATE:.0%} "
+            f"of steps is found within {self.bound:,} steps ({1 - DOUBT:.0%} confidence)."
         )
 
     def begin_micro_batch(self) -> None:
         if self._is_open:
             return
         now, step = time.perf_counter(), self._loop.step
+        if self._began is not None and (self._step == self._last_check or not (self._steps or self.is_checked)):
+            self.survey()
         if self._began is not None and not self.is_checked:
             self._steps.append(now - self._began)
         self._is_open, self._began = True, now
@@ -104,7 +102,7 @@ class Sampling:
             return False
         # The first step is checked before the budget has paid for it.
         debt = self._last_check is None and self.interval > 1
-        self._last_check, self._patience = step, 1 + debt + _JITTER * random.Random(step).random()
+        self._last_check, self._patience = step, 1 + debt + JITTER * random.Random(step).random()
         return True
 
     def end_passes(self) -> None:

@@ -26,6 +26,7 @@ from lightning_llmft.text import counted, listed
 
 # Where no step runs again, a tensor that fails this many checks in a row is no longer reported.
 _REPEATED_FAILURES = 3
+_WHOLE_COVERAGE = "Each update is checked."
 _ONLY_THOROUGH = "are checked only in sampled steps, because of how their tensors are stored"
 
 
@@ -116,7 +117,14 @@ class UpdateCheck:
                 self._told[_ONLY_THOROUGH].update(_names(index, left_out))
                 which = f"{counted(len(left_out), 'weight')} ({str(left_out[0].dtype).removeprefix('torch.')})"
                 gaps.append(f"Updates of {which} are checked only in sampled steps.")
-        return " ".join(dict.fromkeys(gaps)) or "Each update is checked."
+        return " ".join(dict.fromkeys(gaps)) or _WHOLE_COVERAGE
+
+    def gaps(self) -> list[str]:
+        found = (
+            [] if self.coverage == _WHOLE_COVERAGE else ["Small faults in updates that are not checked in every step."]
+        )
+        told = {news: names for news, names in self._told.items() if names and news != _ONLY_THOROUGH}
+        return found + [f"Updates of {listed(sorted(names))} {news}." for news, names in told.items()]
 
     # Around the update.
 

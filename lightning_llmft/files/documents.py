@@ -33,6 +33,10 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
         document = json.loads(raw)
     except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         raise ConfigurationError(f"Cannot read {path}: {error}.") from error
+    return of_kind(path, document, kind, version)
+
+
+def of_kind(path: Path, document: object, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != kind or type(document.get("version")) is not int:
         raise ConfigurationError(f"{path} is no {kind}.")
     if document["version"] > version:

@@ -70,6 +70,7 @@ class HuggingFaceLoop(SteppedLoop):
         collectives = accelerate_collectives(accelerator)
         super().__init__(model, [trainer.optimizer], collectives, folder, trainer.state.global_step, accelerator.scaler)
         self._trainer, self._observers, self._save = trainer, observers, save
+        self.planned_steps = trainer.state.max_steps
         self._held_models = _held_models(trainer, self.model)
         for name, wrapper in self._held_models.items():
             self.state.companions[f"trainer.{name}"] = companion = user_module(wrapper)

@@ -12,6 +12,7 @@ from lightning_llmft.abft.protection import Protection
 from lightning_llmft.detection.features import FeatureHistory
 from lightning_llmft.detection.rise import RiseWatch
 from lightning_llmft.detection.scoring import Scorer
+from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.integrations.support import names_callback
 from lightning_llmft.records import Alarm, Incident
@@ -31,10 +32,12 @@ class FaultDetectorPart:
     stop_on_alarm: bool
     self_updating: list[str]
     event_log: Path | None
+    evidence: str
     verbose: bool
     alarms: list[Alarm]
     _counts: Counter[str]
     _watch: RiseWatch
+    _sampling: Sampling | None = None
     _scorer: Scorer
 
 

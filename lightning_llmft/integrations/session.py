@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Protocol
 
 from lightning_llmft import run_notes
@@ -12,6 +13,7 @@ from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.between_steps import BetweenSteps
 from lightning_llmft.engine.consensus import Consensus
 from lightning_llmft.engine.events import Start
+from lightning_llmft.engine.evidence import EvidenceKeeper
 from lightning_llmft.engine.health import Health
 from lightning_llmft.engine.monitor import Monitor
 from lightning_llmft.engine.policy import AlarmPolicy, ReportOnly
@@ -20,12 +22,14 @@ from lightning_llmft.engine.sampling import Sampling
 from lightning_llmft.engine.step import Engine
 from lightning_llmft.engine.updates import UpdateCheck
 from lightning_llmft.engine.verifier import StateVerifier
+from lightning_llmft.integrations.coverage import CoverageSurvey, trained_weights
 from lightning_llmft.integrations.host import Host
 from lightning_llmft.integrations.parts import DualRecoveryPart, Parts
 from lightning_llmft.integrations.reporter import FeatureReporter, Reporter
 from lightning_llmft.integrations.support import refusal
 from lightning_llmft.measure.probes import Probes
 from lightning_llmft.pytorch import checkpointing
+from lightning_llmft.pytorch.devices import platform_of
 from lightning_llmft.recovery.checkpoints import SavedCheckpoints
 from lightning_llmft.recovery.conclusions import RecoveryOptions
 from lightning_llmft.recovery.cross_rank import CrossRankCheck
@@ -82,7 +86,11 @@ class Session:
         own, rotates = detector.self_updating if detector else (), not loop.has_hooks_between_steps()
         verifier = StateVerifier(state, own, with_checksums=bool(detector), rotates=rotates)
         products = TrainingChecks(checker._install(state.model, rank, exits)) if checker else None
-        probes, health, attribution = Probes(state, loop.parallelism, products), Health(), FaultAttribution(loop)
+        probes, health, files = Probes(state, loop.parallelism, products), Health(), None
+        if detector and detector.evidence != "none":
+            files = EvidenceKeeper(loop, sink, _home_of(detector.event_log, loop), detector.evidence, is_drill)
+            probes.operators.witness = files.witness
+        attribution = FaultAttribution(loop, files)
         if detector:
             probes.compare_recomputed(verifier.self_updating)
         watch, scorer = (detector._watch, detector._scorer) if detector else (RiseWatch(), extractor._scorer)
@@ -104,10 +112,13 @@ class Session:
         between_steps = BetweenSteps(loop, sink, verifier, consensus)
         engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy, updates)
         exits.callback(engine.close)
-        sink.event(self._start_event(policy, verifier.coverage))
+        sink.event(self._start_event(policy, verifier.coverage, is_drill))
         exits.callback(sink.finish)
         loop.attach(engine, exits)
         if detector:
+            self._sampling.survey = CoverageSurvey(loop, sink, probes, verifier, updates, self._sampling).tell
+            detector._sampling = self._sampling
+            exits.callback(setattr, detector, "_sampling", None)
             exits.enter_context(run_notes.protecting(rank))
 
     def executor(self, track: Sequence[object]) -> tuple[Executor, StepLog, PythonState, AttributeWatch]:
@@ -167,10 +178,9 @@ class Session:
             CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
         )
 
-    def _start_event(self, policy: AlarmPolicy, coverage: str) -> Start:
+    def _start_event(self, policy: AlarmPolicy, coverage: str, is_drill: bool) -> Start:
         loop, outputs, (notice, size) = self._loop, self._probes.outputs, self._recovery_notice
-        weights = loop.state.model.parameters() if loop.parallelism.deepspeed else loop.state.trained().values()
-        gradients, ranks = sum(weight.requires_grad for weight in weights), loop.collectives.size
+        gradients, ranks = trained_weights(loop), loop.collectives.size
         message = (
             f"probing the loss, {counted(gradients, 'gradient')} and {counted(len(outputs.names), 'layer output')}; "
             f"{coverage}."
@@ -184,7 +194,16 @@ class Session:
         message += f" {self._updates.coverage} {self._sampling.described()}"
         if bound := self._sampling.bound:
             message += " That leaves out compiled functions, and kernels that bypass PyTorch's dispatcher."
-        return Start(gradients, len(outputs.names), policy.recovers, size, ranks, bound, message=f"{message} {notice}")
+        places = [place._asdict() for place in loop.collectives.places()]
+        where = is_drill, places, platform_of(loop.collectives.device)
+        return Start(
+            gradients, len(outputs.names), policy.recovers, size, ranks, bound, *where, message=f"{message} {notice}"
+        )
+
+
+def _home_of(event_log: Path | None, loop: Adapter) -> Path:
+    """The event log may be a device, such as /dev/null."""
+    return event_log.parent if event_log and (event_log.is_file() or not event_log.exists()) else loop.folder
 
 
 def _obstacle(problems: list[str]) -> str:

@@ -84,6 +84,7 @@ class SteppedLoop:
         self.checkpoints = SavedCheckpoints(writes_marks=collectives.rank == 0)
         self.engine: Engine | None = None
         self.injection: Injection | None = None
+        self.planned_steps: int | None = None
         self.on_step: Callable[[], None] = lambda: None
         self.on_error: Callable[[BaseException], None] = lambda _: None
         self.is_reexecuting = self._is_updating = False

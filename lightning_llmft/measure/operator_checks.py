@@ -45,11 +45,28 @@ class WrongResult(NamedTuple):
         )
 
 
+class Sighting(NamedTuple):
+    """A wrong result while its inputs are at hand. ``place`` says which of the operator's results it is."""
+
+    result: WrongResult
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    place: int
+    wrong: Tensor
+    right: Tensor
+
+
+def gravest(results: Sequence[WrongResult]) -> WrongResult:
+    return min(results, key=lambda result: result.is_settled)
+
+
 class _Call(NamedTuple):
     operator: Operator
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     execute: Callable[..., Any]
+    rewind: Callable[[], None] = lambda: None
 
     def argument(self, name: str) -> Any:
         return self.operator.argument(name, self.args, self.kwargs)
@@ -68,6 +85,7 @@ class OperatorChecks:
         coarsest: The largest machine epsilon among the results so far; 0 before any.
         unseen: Autograd functions whose kernels may bypass the checks.
         too_large: Operators whose second result found no memory.
+        witness: Is shown each wrong result that is the gravest so far of those not taken yet.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -78,6 +96,7 @@ class OperatorChecks:
         self.coarsest = 0.0
         self.unseen: set[str] = set()
         self.too_large: set[str] = set()
+        self.witness: Callable[[Sighting], None] | None = None
         self._seen: set[tuple[str, torch.dtype]] = set()
         self._passes, self._shifts_rows = 0, False
         self._stops: list[Callable[[], None]] = []
@@ -122,16 +141,16 @@ class OperatorChecks:
         if rewind and (results := call.results(output)):
             self._seen.add((operator.name, results[0].dtype))
             try:
-                self._check(call, results, rewind)
+                self._check(call._replace(rewind=rewind), results)
             except torch.OutOfMemoryError:
                 self.too_large.add(operator.name)
         return output
 
-    def _check(self, call: _Call, results: list[Tensor], rewind: Callable[[], None]) -> None:
+    def _check(self, call: _Call, results: list[Tensor]) -> None:
         is_in_place = bool(call.operator.written)
 
         def again() -> list[Tensor]:
-            rewind()
+            call.rewind()
             found = call.results(call.execute())
             return [one.clone() for one in found] if is_in_place else found
 
@@ -173,7 +192,7 @@ class OperatorChecks:
             if known is None and not operator.accumulates:
                 wrong |= spread.far_from_themselves()
             if is_wrong := bool(wrong.any()) or not is_settled:
-                self._note(operator, kept[place], spread, wrong, is_settled)
+                self._note(call, place, [run[place] for run in runs], spread, wrong, is_settled)
             elif not spread.has_one_outlier:
                 self.noise[operator.name] = max(self.noise.get(operator.name, 0.0), spread.noise)
             self.has_varied |= not is_wrong
@@ -199,16 +218,29 @@ class OperatorChecks:
         known = self.noise.get(call.operator.name, 0.0)
         if not math.isfinite(scale) or not Spread([result, other], None, scale).beyond_round_off(known).any():
             return
-        spread = Spread([result, other, *map(shifted, (*_SHIFTS[1:], 1))], None, scale)
+        spread = Spread(runs := [result, other, *map(shifted, (*_SHIFTS[1:], 1))], None, scale)
         if (wrong := spread.beyond_round_off(known, may_overflow=result.dtype == torch.float16)).any():
-            self._note(call.operator, result, spread, wrong, is_settled=not wrong[0].any())
+            self._note(call, 0, runs, spread, wrong, is_settled=not wrong[0].any())
 
-    def _note(self, operator: Operator, result: Tensor, spread: Spread, wrong: Tensor, is_settled: bool) -> None:
+    def _note(
+        self, call: _Call, place: int, runs: list[Tensor], spread: Spread, wrong: Tensor, is_settled: bool
+    ) -> None:
         if len(self.wrong) < _MOST_KEPT or not is_settled:
             is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
             elements, error = int(wrong.sum(1).max()), spread.largest_error(wrong) if wrong.any() else math.inf
-            shape, device = tuple(result.shape), result.device
-            self.wrong.append(WrongResult(operator.name, shape, is_backward, elements, error, is_settled, device))
+            shape, device = tuple(runs[0].shape), runs[0].device
+            result = WrongResult(call.operator.name, shape, is_backward, elements, error, is_settled, device)
+            self.wrong.append(result)
+            if self.witness and gravest(self.wrong) is result:
+                self._show(call, Sighting(result, *call[:3], place, runs[int(wrong.sum(1).argmax())], spread.median))
+
+    def _show(self, call: _Call, sighting: Sighting) -> None:
+        assert self.witness is not None
+        if call.operator.written:  # the result has taken the place of an input
+            call.rewind()
+        self.witness(sighting)
+        if call.operator.written and call.operator.is_random:  # or the generator would stay rewound
+            call.execute()
 
 
 def _nothing() -> None:

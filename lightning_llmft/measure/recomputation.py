@@ -264,6 +264,11 @@ class Recomputation:
         notices, self._notices = self._notices, []
         return notices
 
+    def regions(self) -> tuple[list[str], list[str]]:
+        """Those that are compared, and those that no longer are."""
+        regions = [region for region in self._regions.values() if not region.is_product]
+        return [one.name for one in regions if one.is_compared], [one.name for one in regions if not one.is_compared]
+
     def is_compared(self, name: str) -> bool:
         return all(region.is_compared for region in self._regions.values() if region.name == name)
 

@@ -1,6 +1,12 @@
-"""A device's lasting name, and what an error says about it."""
+"""A device's lasting name, its platform, and what an error says about it."""
 
+import functools
 import gc
+import platform
+import re
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -9,6 +15,30 @@ import torch
 def name_of(device: torch.device) -> str:
     """A GPU's index need not outlast a restart."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else str(device)
+
+
+@functools.cache
+def platform_of(device: torch.device) -> dict[str, str | None]:
+    """What a provider asks about a device that has erred."""
+    is_gpu, own = device.type == "cuda", None
+    with suppress(PackageNotFoundError):
+        own = version("lightning-llmft")
+    driver = _first_match(f"/sys/module/{'amdgpu' if torch.version.hip else 'nvidia'}/version", r"(\S+)")
+    processor = _first_match("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+    return {
+        "model": torch.cuda.get_device_name(device) if is_gpu else processor if device.type == "cpu" else device.type,
+        "driver": driver or _first_match("/proc/driver/nvidia/version", r" (\d+\.[\d.]+) ") if is_gpu else None,
+        "cuda": torch.version.cuda or torch.version.hip if is_gpu else None,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "lightning_llmft": own,
+    }
+
+
+def _first_match(path: str, pattern: str) -> str | None:
+    with suppress(OSError), Path(path).open(errors="replace") as file:
+        return next((found[1] for line in file if (found := re.search(pattern, line))), None)
+    return None
 
 
 def is_lost(device: torch.device) -> bool:

@@ -114,16 +114,20 @@ def _is_composite(overload: OpOverload) -> bool:
     )
 
 
-def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    is_passed_by = (
+def is_passed_by(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call of it meets no layer."""
+    return (
         not all(_is_plain(one) for one in args if isinstance(one, Tensor))
         or ("index_put" in operator.name and not operator.argument("accumulate", args, kwargs))
         # A transfer may still be under way when it returns.
         or (operator.name == "_to_copy" and kwargs.get("device") not in (None, getattr(args[0], "device", None)))
     )
+
+
+def _through_layers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     global _calls
     _calls += 1
-    return _beneath(0 if is_passed_by else len(_layers), operator, args, kwargs)
+    return _beneath(0 if is_passed_by(operator, args, kwargs) else len(_layers), operator, args, kwargs)
 
 
 def _beneath(height: int, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

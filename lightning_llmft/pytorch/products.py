@@ -1,6 +1,7 @@
 """The layers that are one matrix product, and the point inside them at which hardware may go wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from weakref import WeakSet
 
 import torch
@@ -35,6 +36,24 @@ def fp32_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "tf32" if backend.matmul.allow_tf32 else "ieee"
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+
+
+@contextmanager
+def shortening_fp32(device: torch.device, precision: str) -> Iterator[None]:
+    """Sets what ``fp32_precision`` reads, where this kind of device has that precision."""
+    is_shortened, before = precision == ("tf32" if device.type == "cuda" else "bf16"), fp32_precision(device)
+    _set_fp32_precision(device, precision if is_shortened else "ieee")
+    try:
+        yield
+    finally:
+        _set_fp32_precision(device, before)
+
+
+def _set_fp32_precision(device: torch.device, precision: str) -> None:
+    if _HAS_PRECISION_BY_BACKEND:
+        (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision = precision
+    else:
+        torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precision, "highest"))
 
 
 def described(layer: str, product: str, excess: float) -> str:

@@ -71,6 +71,8 @@ class Conclusions(AlarmPolicy):
             0 if self._sampling.is_on_probation else self._options.probation,
         )
         self._sink.incident(incident)
+        if incident.evidence == Grade.PROOF and (files := self._attribution.files):
+            files.leave(step, reason, self._incidents.places, of_operator=ranks is not None)
         if incident.action == Action.STOP:
             if not evidence.state_is_finite:
                 self._health.damage()

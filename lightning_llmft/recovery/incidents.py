@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lightning_llmft.engine.attribution import FaultAttribution, described, is_one_device
 from lightning_llmft.engine.verifier import StateVerifier
-from lightning_llmft.pytorch.collectives import Collectives
+from lightning_llmft.pytorch.collectives import Collectives, Place
 from lightning_llmft.records import Action, Grade, Incident, Verdict
 from lightning_llmft.recovery.rollback import Outcome
 from lightning_llmft.recovery.strikes import Strikes
@@ -26,6 +26,8 @@ class Incidents:
         self._only_place = places if self._collectives.is_alone and is_one_device(places[0]) else None
         self._started = time.perf_counter()
         self.count = 0
+        # Of the latest incident, by rank.
+        self.places: dict[int, Place] = {}
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()
@@ -75,7 +77,8 @@ class Incidents:
         fields |= {"verdict": verdict, "action": action, "evidence": grade(evidence).value}
         incident = collectives.broadcast(Incident(step=step, **fields))
         self.count += 1
-        self._strikes.add(incident, dict(zip(ranks, places, strict=True)))
+        self.places = dict(zip(ranks, places, strict=True))
+        self._strikes.add(incident, self.places)
         return incident
 
 

@@ -68,7 +68,8 @@ class RecoveryPolicy(Stagewise):
             return
         if damage:
             self._incidents.start_clock()
-            self._repair(damage)
+            with self._attribution.repairing(damage):
+                self._repair(damage)
         if edits:
             # Now, not at the next step: a checkpoint in between may need a rollback.
             self._snapshot_if_due()

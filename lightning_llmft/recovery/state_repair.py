@@ -56,13 +56,14 @@ class StateRepair(Conclusions):
             if not self._collectives.all(self._health.is_good) or findings.changed or findings.diverged:
                 self._health.damage()
             self._give_up(f"step {self._loop.step}: {findings.failure}", None)
-        if findings.changed:
-            return self._repair(findings.changed)
-        if findings.diverged:
-            return self._reunite(findings.diverged)
-        assert findings.late is not None
-        self._monitor.dismiss(findings.late)
-        return self._follow_up(findings.late)
+        with self._attribution.repairing():
+            if findings.changed:
+                return self._repair(findings.changed)
+            if findings.diverged:
+                return self._reunite(findings.diverged)
+            assert findings.late is not None
+            self._monitor.dismiss(findings.late)
+            return self._follow_up(findings.late)
 
     def _repair(self, names: list[str]) -> Attempt | None:
         step = self._loop.step

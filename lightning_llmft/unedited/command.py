@@ -5,7 +5,8 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,28 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _PATIENCE = 900
 
 
-def run_protected(command: list[str], options: dict[str, Any]) -> int:
-    """Returns the command's exit code, as a shell would give it."""
+@contextmanager
+def reporting(options: dict[str, Any]) -> Iterator[tuple[Path, dict[str, str]]]:
+    """The folder in which the command's processes leave their notes, and the environment that makes them do so."""
     # In the working folder if possible, which the hosts of a cluster share.
     shared = Path.cwd() if os.access(".", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix=".llmft-run-", dir=shared, ignore_cleanup_errors=True) as folder:
-        notes, site = Path(folder), str(Path(__file__).parent / "site")
-        environment = os.environ | {
+        site = str(Path(__file__).parent / "site")
+        variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH")))),
             OPTIONS_VARIABLE: json.dumps(options),
             run_notes.FOLDER_VARIABLE: folder,
         }
+        yield Path(folder), os.environ | variables
+
+
+def run_protected(command: list[str], options: dict[str, Any]) -> int:
+    """Returns the command's exit code, as a shell would give it."""
+    with reporting(options) as (notes, environment):
         try:
             code = _supervise(command, environment, lambda: _tell_if_unprotected(notes, "nothing is protected yet"))
         except OSError as error:
-            say(f"cannot run {printable(command[0])}: {error.strerror}.{_hint(command[0])}", logging.ERROR)
+            say(cannot_run(command[0], error), logging.ERROR)
             return 127 if isinstance(error, FileNotFoundError) else 126
         _tell_if_unprotected(notes, "NOTHING WAS PROTECTED")
         if runs := len(run_notes.read(notes, "protected") or ""):
@@ -45,9 +53,13 @@ def run_protected(command: list[str], options: dict[str, Any]) -> int:
         return code
 
 
+def cannot_run(program: str, error: OSError) -> str:
+    return f"cannot run {printable(program)}: {error.strerror}.{_hint(program)}"
+
+
 def _hint(program: str) -> str:
     if "=" in program:
-        return " Set variables in front of `llmft run`."
+        return " Set variables in front of `llmft`."
     runner = {".py": "python", ".sh": "bash"}.get(Path(program).suffix)
     return f" Did you mean `{runner} {printable(program)}`?" if runner else ""
 
@@ -86,8 +98,11 @@ def _next_signal(awaited: set[signal.Signals]) -> tuple[int, bool]:
 
 
 def _tell_if_unprotected(notes: Path, finding: str) -> None:
-    if run_notes.read(notes, "protected") is not None:
-        return
+    if run_notes.read(notes, "protected") is None:
+        say(f"{finding}: {printable(why_unprotected(notes))}", logging.WARNING)
+
+
+def why_unprotected(notes: Path) -> str:
     if not (reason := run_notes.read(notes, "other_loop") or run_notes.read(notes, "unprotected")):
         has_started = run_notes.read(notes, "started") is not None
         seen = "Lightning or transformers Trainer has begun to train" if has_started else "Python process has reported"
@@ -95,4 +110,4 @@ def _tell_if_unprotected(notes: Path, finding: str) -> None:
             f"no {seen}. The command must keep PYTHONPATH as it finds it, and start Python without -I, -E or -S. For "
             "hosts that do not share this folder, put `llmft run` inside the launcher: `srun llmft run -- python ...`."
         )
-    say(f"{finding}: {printable(reason)}", logging.WARNING)
+    return reason

@@ -27,6 +27,7 @@ OPTIONS = {
     "stop_on_alarm": Option("FaultDetector", "flag", "with --no-recovery, stop at a severe alarm"),
     "self_updating": Option("FaultDetector", "name", "a pattern of tensors that the recipe changes within a step"),
     "event_log": Option("FaultDetector", "path", "where the event log goes; by default beside the trainer's logs"),
+    "evidence": Option("FaultDetector", "word", "what a proven fault leaves: full, no_inputs or none"),
     "verbose": Option("FaultDetector", "flag", "print the set-up, the incidents and the summary (the default)"),
     "audit_every": Option("DualRecovery", "count", "also replay every Nth step without an alarm"),
     "probation": Option("DualRecovery", "count", "steps of full checking after a fault"),

@@ -1,4 +1,4 @@
-"""What takes the place of Lightning's `Trainer.fit` and transformers' `Trainer.train` under `llmft run`."""
+"""What takes the place of Lightning's `Trainer.fit` and transformers' `Trainer.train` under `llmft run` and `check`."""
 
 import json
 import os
@@ -11,10 +11,12 @@ from lightning_llmft import run_notes
 from lightning_llmft.callbacks.attach import protected_train
 from lightning_llmft.callbacks.dual_recovery import DualRecovery
 from lightning_llmft.callbacks.fault_detector import FaultDetector
+from lightning_llmft.callbacks.inspection import Inspection
 from lightning_llmft.errors import LLMFTError, UnsupportedSetup
 from lightning_llmft.integrations.lightning.host import own_module
 from lightning_llmft.text import say
 from lightning_llmft.unedited.options import OPTIONS_VARIABLE, callbacks_for
+from lightning_llmft.unedited.silencing import silence_lightning, silence_transformers
 
 _LEFT_ALONE = "the script's Trainer has its own llmft callbacks, so `llmft run` adds none, and its options are unused."
 _equipped: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -25,6 +27,11 @@ def fit(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any
         if trainer not in _equipped:
             _equipped.add(trainer)
             _equip(trainer)
+            if inspection := Inspection.if_asked():
+                trainer.callbacks = [inspection, *inspection.callbacks(trainer.callbacks)]
+                silence_lightning(trainer)
+        if run_notes.check_plan():  # from the start, whatever the job would resume
+            args, kwargs = args[:4], kwargs | {"ckpt_path": None}
         return original(*args, **kwargs)
 
 
@@ -42,6 +49,9 @@ def _equip(trainer: Any) -> None:
 
 def train(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _noting_errors():
+        if run_notes.check_plan():
+            silence_transformers(trainer)
+            args, kwargs = (), kwargs | {"resume_from_checkpoint": None}
         if not vars(trainer).get("_has_llmft"):
             return protected_train(trainer, _requested())(original, *args, **kwargs)
         run_notes.leave("unprotected", _LEFT_ALONE)  # which is read only if those protect nothing

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -66,6 +67,11 @@ def require_private_names(trainer: Trainer) -> None:
 def require_closure_names(trainer: Trainer, closure: object) -> None:
     """A closure exists only once a batch runs."""
     require_names(_package_of(trainer), closure, ("closure", "_step_fn"))
+
+
+def set_root_folder(trainer: Any, folder: Path) -> None:
+    require_names(_package_of(trainer), trainer, ("_default_root_dir",))
+    trainer._default_root_dir = str(folder)
 
 
 def _package_of(trainer: Trainer) -> str:

@@ -1,4 +1,4 @@
-"""Runs as each Python process under `llmft run` starts, since that puts this folder first on PYTHONPATH.
+"""Runs as each Python process under `llmft run` or `check` starts, since those put this folder first on PYTHONPATH.
 
 It waits for a Trainer to be imported, and imports lightning_llmft only when one trains. Launchers and data workers
 come by here too, and so may a Python of another environment, so it uses the standard library alone.
@@ -11,6 +11,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 _NOTES = os.environ.get("LLMFT_RUN_NOTES")
+_IS_CHECK = "LLMFT_CHECK" in os.environ
 # An optimizer may take an idle step or two while a checkpoint is loaded.
 _STEPS_BEFORE_WARNING = 3
 _running_trainers: list[object] = []
@@ -67,8 +69,36 @@ def _warn_of_other_loops(module: ModuleType) -> None:
             )
             _leave_note("other_loop", reason)
             print(f"llmft: this training is NOT protected: {reason}", file=sys.stderr)
+            if _IS_CHECK:  # or it would train to its end, and save
+                _leave_note("done")
+                time.sleep(60)
+                os._exit(1)
 
     module.register_optimizer_step_pre_hook(count)
+
+
+def _redirect_arguments(module: ModuleType) -> None:
+    """Trainers write to their output folder, and open trackers and repositories, long before they train."""
+    original = module.TrainingArguments.__post_init__
+
+    def post_init(arguments: Any) -> None:
+        arguments.output_dir = str(Path(str(_NOTES), "outputs"))
+        arguments.report_to, arguments.push_to_hub = "none", False
+        original(arguments)
+
+    module.TrainingArguments.__post_init__ = post_init
+
+
+def _guard_outputs() -> None:
+    try:
+        outputs = importlib.import_module("llmft_outputs").Outputs(Path(str(_NOTES)))
+    except OSError:
+        print(f"llmft: this host does not share {_NOTES}. Put `llmft check` inside the launcher.", file=sys.stderr)
+        os._exit(2)
+    outputs.guard()
+    _AFTER_IMPORT["transformers.training_args"] = _redirect_arguments
+    _AFTER_IMPORT["torch.serialization"] = lambda module: outputs.guard_saving(module, "save", "f")
+    _AFTER_IMPORT["safetensors.torch"] = lambda module: outputs.guard_saving(module, "save_file", "filename")
 
 
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
@@ -110,6 +140,8 @@ def _run_hidden_sitecustomize() -> None:
 
 if _NOTES and not any(type(finder).__name__ == "_AfterImport" for finder in sys.meta_path):
     _leave_note("started")
+    if _IS_CHECK:
+        _guard_outputs()
     sys.meta_path.insert(0, _AfterImport())
     for _name in _AFTER_IMPORT.keys() & sys.modules.keys():  # by a .pth file
         _AFTER_IMPORT[_name](sys.modules[_name])
