@@ -76,7 +76,9 @@ def _measure(
             return found
         reason = printable(run_notes.read(notes, "bad_device") or why_unprotected(notes))
         ending = "" if code is None else f" The command ended with {code}."
-        if plan.drill:
+        if plan.drill and all(run_notes.read(notes, kind) is None for kind in ("protected", "unprotected")):
+            reason = "the command's second run ended before it trained. Does it refuse what its first run has made?"
+        elif plan.drill:
             raise ProtectionFailed(f"the job trains without protection, but not with it: {reason}{ending}")
         raise ConfigurationError(f"nothing could be checked: {reason}{ending}")
 

@@ -82,9 +82,9 @@ def product_case(rows=32, **options):
 
 
 @contextmanager
-def always(change):
+def always(change, name="silu"):
     def layer(operator, args, kwargs, execute):
-        return change(execute())
+        return change(execute()) if operator.name == name else execute()
 
     stop = intercept(layer, as_hardware=True)
     try:
@@ -113,13 +113,13 @@ def test_a_large_product_keeps_the_rows_and_columns_that_went_wrong(monkeypatch)
     path = files.write(case, Path("found"), "large")
     assert sum(tensor.nbytes for tensor in case.tensors.values()) <= 10_000
     seen = []
-    stop = intercept(lambda _, args, __, execute: (seen.append(args), execute())[1], as_hardware=True)
+    stop = intercept(lambda one, args, _, execute: (seen.append((one.name, args)), execute())[1], as_hardware=True)
     try:
         finding = replay(files.read(path), CPU, BRIEFLY)
     finally:
         stop()
     assert finding.verdict == "good" and "no room for all of self, mat2" in finding.limits[0]
-    again = next(args for args in seen if len(args) == 2 and args[1].shape == right.shape)
+    again = next(args for name, args in seen if name == "mm")
     assert again[1].stride() == right.stride()
     assert bits([again[0][-1], again[1][:, -4:]]) == bits([left[-1], right[:, -4:]])
 
@@ -131,7 +131,7 @@ def test_an_operator_that_writes_to_its_input_is_kept_as_it_was_called():
     checks.is_allowed = checks.is_on = checks.repairs = True
     checks.witness = lambda sighting: seen.append(sighting.args[0].clone())
     first = iter([spoilt])
-    with always(lambda result: result.copy_(next(first, lambda same: same)(result))):
+    with always(lambda result: result.copy_(next(first, lambda same: same)(result)), "add"):
         checks.attach()
         total.add_(terms)
         checks.detach()

@@ -39,6 +39,7 @@ class Outputs:
 
     def __init__(self, notes: Path) -> None:
         self._notes, self._open = notes, open
+        self._not_removed: set[Path | None] = set()
         # The file system's clock, which may not be this host's.
         self._began = (notes / "began").stat().st_mtime_ns
         caches = [*filter(None, map(os.environ.get, _CACHES)), "~/.cache", "~/.triton", "/dev", "/proc", "/sys"]
@@ -49,6 +50,7 @@ class Outputs:
         builtins.open = io.open = _Wrapper(open, self._opening)
         os.remove, os.unlink = _Wrapper(os.remove, self._removing), _Wrapper(os.unlink, self._removing)
         os.rename, os.replace = _Wrapper(os.rename, self._moving), _Wrapper(os.replace, self._moving)
+        os.mkdir = _Wrapper(os.mkdir, self._making)
         shutil.rmtree = _Wrapper(shutil.rmtree, self._removing)  # type: ignore[assignment]
 
     def guard_saving(self, module: Any, function: str, argument: str) -> None:
@@ -61,17 +63,19 @@ class Outputs:
 
         setattr(module, function, _Wrapper(getattr(module, function), saving))
 
-    def _guarded(self, name: Any) -> Path | None:
+    def _guarded(self, name: Any, *, follows_link: bool = True) -> Path | None:
         if not isinstance(name, (str, bytes, os.PathLike)):
             return None
-        path = Path(os.path.realpath(os.fsdecode(name)))
+        given = Path(os.fsdecode(name))
+        path = Path(os.path.realpath(given.parent), given.name)
+        path = Path(os.path.realpath(path)) if follows_link or not path.is_symlink() else path
         return None if any(map(path.is_relative_to, self._free)) or path.suffix in (".pyc", ".lock") else path
 
     def _is_users(self, path: Path | None) -> bool:
         """A folder is if any file in it is."""
         with suppress(OSError):
-            files = () if path is None else path.rglob("*") if path.is_dir() else [path]
-            return any(one.is_file() and one.stat().st_mtime_ns < self._began for one in files)
+            files = () if path is None else path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]
+            return any((one.is_file() or one.is_symlink()) and one.lstat().st_mtime_ns < self._began for one in files)
         return False
 
     def _target(self, name: Any, *, reads: bool = False) -> Any:
@@ -91,12 +95,17 @@ class Outputs:
 
     def _removing(self, original: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> Any:
         # `rmtree` has looked at what it names by a descriptor.
-        if kwargs.get("dir_fd") is None and self._is_users(found := self._guarded(path)):
+        if kwargs.get("dir_fd") is None and self._is_users(found := self._guarded(path, follows_link=False)):
+            self._not_removed.add(found)
             return self._note("spared", found)
         return original(path, *args, **kwargs)
 
+    def _making(self, original: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> Any:
+        is_there = self._not_removed and self._guarded(path) in self._not_removed
+        return None if is_there else original(path, *args, **kwargs)
+
     def _moving(self, original: Callable[..., Any], /, src: Any, dst: Any, **kwargs: Any) -> Any:
-        source, target = self._guarded(src), self._guarded(dst)
+        source, target = self._guarded(src, follows_link=False), self._guarded(dst, follows_link=False)
         if self._is_users(target):
             self._note("spared", target)
             return shutil.rmtree(src) if Path(os.fsdecode(src)).is_dir() else os.remove(src)  # noqa: PTH107
