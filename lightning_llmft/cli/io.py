@@ -36,7 +36,12 @@ def run(argv: list[str]) -> int:
     trace.add_argument("--warm-up", action="store_true", help="first run the job once more, to fill the caches")
     trace.add_argument("command", nargs="+", metavar="COMMAND")
     report = actions.add_parser("report", help="compare profiles and traces of one job")
-    report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="profiles, traces and logs, or folders")
+    report.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="profiles, traces and logs, or folders or archives of them"
+    )
+    report.add_argument(
+        "--run-per-path", action="store_true", help="add up all below each PATH (default: group by job and time)"
+    )
     report.add_argument("--html", type=Path, help=f"(default: {_PAGE_NAME} in the first folder, or in this one)")
     report.add_argument("--json", type=Path, help="also write every figure, for each file too")
     io_advice.add_arguments(actions.add_parser("advise", help="how often to take snapshots and checkpoints"))
@@ -46,7 +51,7 @@ def run(argv: list[str]) -> int:
             _trace(arguments)
         elif arguments.action == "report":
             with contextlib.suppress(BrokenPipeError):  # as under `| head`
-                _report(arguments.paths, arguments.html, arguments.json)
+                _report(arguments.paths, arguments.html, arguments.json, arguments.run_per_path)
         else:
             io_advice.advise(arguments)
     return 0
@@ -75,8 +80,8 @@ def _trace(arguments: argparse.Namespace) -> None:
     print(f"The traces are in {folder}. Next: llmft io report {shlex.quote(str(folder))}")
 
 
-def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
-    study = load(paths)
+def _report(paths: list[Path], html: Path | None, data: Path | None, run_per_path: bool) -> None:
+    study = load(paths, run_per_path=run_per_path)
     if not study.runs:
         raise ConfigurationError(" ".join(["There is no run to report on.", *study.notes]))
     figures = compare(study.runs)
@@ -85,7 +90,7 @@ def _report(paths: list[Path], html: Path | None, data: Path | None) -> None:
     html = html or (first if first.is_dir() else Path()) / _PAGE_NAME
     for target in filter(None, (html, data)):
         if user_path(target).is_file() and kind_of(user_path(target)):
-            raise ConfigurationError(f"{target} is a profile or a trace. Write the report to another file.")
+            raise ConfigurationError(f"{target} is a profile, a trace or an archive. Write the report to another file.")
     _write(html, page.html())
     if data:
         _write(data, json.dumps(_document(study, figures), indent=1) + "\n")
@@ -110,6 +115,8 @@ def _run(run: Run) -> dict[str, object]:
     return {
         "tool": run.tool,
         "source": str(run.source),
+        "parts": list(map(str, run.parts)),
+        "modules": run.modules and {name: asdict(module) for name, module in run.modules.items()},
         "seconds": run.seconds,
         "notes": run.gaps + run.notes,
         "whole": run.whole and figures(run.whole),

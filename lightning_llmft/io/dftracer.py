@@ -1,15 +1,18 @@
 """Reads DFTracer's traces: one file for each process, with one JSON record a line."""
 
 import bisect
+import itertools
 import json
 import posixpath
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_llmft.files.decoding import lines_of
+from lightning_llmft.io.jobs import Part
 from lightning_llmft.io.schema import MARK, OUTSIDE, Run
 from lightning_llmft.io.tally import UNREADABLE, Process, Tally, marked_phase, phase_of_child
 from lightning_llmft.text import listed
@@ -21,17 +24,66 @@ _TRANSFER = re.compile(r"(p|f)?(read|write)v?(64)?")
 _COPY = re.compile(r"sendfile(64)?|copy_file_range")
 _METADATA = re.compile(r".*(open|stat|seek|sync|access|link|dir|trunc|creat|rename|remove|chmod|chown|advise|alloc).*")
 _UNNAMED = "/(file without a name)"
+_FIRST_LINES = 50
+_TIME = re.compile(r'"ts": ?"?(\d+)')
+
+
+@dataclass
+class _Birth:
+    """What a file's first records say of its process."""
+
+    host: str = ""
+    pid: int | None = None
+    parent: int | None = None
+    command: str = ""
+    time: float | None = None
+    tick: float = 1e-6
+
+
+def _birth(path: Path) -> _Birth:
+    birth = _Birth()
+    for line in itertools.islice(lines_of(path), _FIRST_LINES):
+        with suppress(*UNREADABLE):
+            name, details = (record := _record(line))["name"], record.get("args", {})
+            birth.host = str(details.get("hhash") or details.get("hostname") or birth.host)
+            if name == "CM" and details["name"] == "time_metric":
+                birth.tick = _SECONDS[details["value"]]
+            elif name == "start" and record["cat"] == "dftracer":
+                birth.pid, birth.time = int(record["pid"]), float(record["ts"]) * birth.tick
+                birth.command = str(details.get("cmd_hash") or details.get("cmd") or "")
+                birth.parent = int(details["ppid"])
+                break
+    return birth
+
+
+def dftracer_parts(paths: list[Path]) -> list[Part]:
+    """DFTracer records no job. Files in one folder are taken for one run, unless their times say otherwise."""
+    births = {path: _birth(path) for path in paths}
+    traced = {(path.parent, birth.host, birth.pid) for path, birth in births.items() if birth.pid is not None}
+    parts = []
+    for path, birth in births.items():
+        span = None
+        if birth.time is not None:
+            times = (float(found[1]) for line in deque(lines_of(path), _FIRST_LINES) if (found := _TIME.search(line)))
+            span = birth.time, max(birth.time, max(times, default=0) * birth.tick)
+        is_child = (path.parent, birth.host, birth.parent) in traced or "-fork.pfw" in path.name
+        parts.append(Part([path], path.parent, span, birth.command, is_child=is_child))
+    return parts
 
 
 def read_dftracer(paths: list[Path], source: Path) -> Run:
-    reader = _Reader()
-    for path in paths:
+    tally, names = Tally(), dict[Any, str]()
+    readers: defaultdict[str, _Reader] = defaultdict(lambda: _Reader(tally, names))
+    # One for each host, since two may use the same process number.
+    by_path = {path: readers[_birth(path).host] for path in paths}
+    for path, reader in by_path.items():
         reader.survey(path)
-    for path in paths:
+    for path, reader in by_path.items():
         reader.read(path)
-    tally = reader.tally
     tally.has_mappings = tally.has_sizes
-    if unfinished := reader.born.keys() - reader.ended:
+    if empty := [str(path) for path in paths if next(lines_of(path), None) is None]:
+        tally.gaps.append(f"Empty, as after a kill, so the calls of their processes are missing: {listed(empty)}.")
+    if unfinished := [pid for reader in readers.values() for pid in reader.born.keys() - reader.ended]:
         tally.gaps.append(
             f"The trace of process {listed(map(str, sorted(unfinished)))} has no end, so its last calls may be missing."
         )
@@ -41,11 +93,11 @@ def read_dftracer(paths: list[Path], source: Path) -> Run:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.tally = Tally()
+    def __init__(self, tally: Tally, names: dict[Any, str]) -> None:
+        self.tally = tally
         self.born: dict[int, tuple[int, float]] = {}
         self.ended: set[int] = set()
-        self._names: dict[Any, str] = {}
+        self._names = names
         self._folders: dict[int, Any] = {}
         self._tick = 1e-6
         # By process: when what a child would be started for changed, and to what.

@@ -3,6 +3,9 @@
 import itertools
 import json
 import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,9 @@ _STORAGE = ("storage_bytes_read", "cached_bytes_read")
 _UNEXPLAINED_FACTOR, _UNEXPLAINED_BYTES = 1.5, 10_000_000
 # Below this share of the training time, even storage without any delay would gain little.
 BOUND_FROM = 0.1
+# Ranks make their profilers apart, and then wait for each other: by default for half an hour at most.
+_LATEST_RANK_SECONDS = 1800
+_NEIGHBOURS = 64
 _WAITS = {"data": "batches", "checkpoint": "checkpoints", "snapshot": "snapshots"}
 
 
@@ -83,6 +89,63 @@ def keep_earlier(*paths: Path) -> None:
             break
     for path in filter(Path.exists, paths):
         path.rename(path.with_suffix(f".{number}.json"))
+
+
+@dataclass
+class _Ranks:
+    """Profiles of one run."""
+
+    paths: dict[Path, int]  # with the first rank in each
+    ranks: set[int]
+    size: int
+    started: float
+
+    def take(self, other: "_Ranks") -> bool:
+        if fits := self.is_near(other) and self.ranks.isdisjoint(other.ranks):
+            self.paths |= other.paths
+            self.ranks |= other.ranks
+        return fits
+
+    def is_near(self, other: "_Ranks") -> bool:
+        return self.size == other.size and abs(self.started - other.started) <= _LATEST_RANK_SECONDS
+
+
+def profile_runs(paths: list[Path]) -> list[list[Path]]:
+    """The ranks of a killed run leave a profile each: side by side, or in a folder for each node."""
+    by_name: defaultdict[Path, list[_Ranks]] = defaultdict(list)
+    whole = []
+    for path in paths:
+        profile = read_document(path, PROFILE_FORMAT, PROFILE_VERSION)
+        try:
+            ranks = {int(rank["rank"]) for rank in profile["ranks"]}
+            started = datetime.fromisoformat(profile["started"]).timestamp()
+            own = _Ranks({path: min(ranks)}, ranks, int(profile["world_size"]), started)
+        except (LookupError, TypeError, ValueError, OverflowError):  # `read_profile` says so, if it matters
+            whole.append([path])
+            continue
+        namesakes = by_name[path.with_name(re.sub(r"^io-rank\d+", "io", path.name))]
+        if not any(other.take(own) for other in namesakes):
+            namesakes.append(own)
+    runs, lacking = [], []
+    for namesakes in by_name.values():
+        runs += (finished := [run for run in namesakes if len(run.ranks) >= run.size])
+        # A rank deletes its own profile after a normal end, unless it is killed just then.
+        lacking += [one for one in namesakes if len(one.ranks) < one.size and not any(map(one.is_near, finished))]
+    found = [sorted(run.paths, key=run.paths.__getitem__) for run in runs + _joined(lacking)]
+    places = {path: place for place, path in enumerate(paths)}
+    return sorted(whole + found, key=lambda run: places[run[0]])
+
+
+def _joined(lacking: list[_Ranks]) -> list[_Ranks]:
+    """Those that began closest together are joined first."""
+    runs = sorted(lacking, key=lambda run: run.started)
+    pairs = [(one, other) for other in range(len(runs)) for one in range(max(other - _NEIGHBOURS, 0), other)]
+    owners = list(range(len(runs)))
+    for one, other in sorted(pairs, key=lambda pair: runs[pair[1]].started - runs[pair[0]].started):
+        taker, taken = owners[one], owners[other]
+        if taker != taken and runs[taker].take(runs[taken]):
+            owners = [taker if owner == taken else owner for owner in owners]
+    return [runs[owner] for owner in dict.fromkeys(owners)]
 
 
 def read_profile(paths: list[Path]) -> Run:

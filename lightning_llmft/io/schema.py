@@ -65,6 +65,25 @@ class Traffic:
         return self.metadata_ops / calls if (calls := self.metadata_ops + self.reads + self.writes) else None
 
 
+@dataclass(slots=True)
+class Module:
+    """The bytes that one of Darshan's modules holds, and how many of them are in the run's totals."""
+
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    counted_read: int = 0
+    counted_written: int = 0
+    is_partial: bool = False
+
+    def add(self, traffic: Traffic, counts: bool) -> None:
+        if traffic.bytes_read is not None:
+            self.bytes_read = (self.bytes_read or 0) + traffic.bytes_read
+            self.counted_read += counts * traffic.bytes_read
+        if traffic.bytes_written is not None:
+            self.bytes_written = (self.bytes_written or 0) + traffic.bytes_written
+            self.counted_written += counts * traffic.bytes_written
+
+
 @dataclass
 class Run:
     """Attributes:
@@ -76,6 +95,8 @@ class Run:
     gaps: Why its figures may be too low.
     profile: All of io.json.
     seconds: That the command took, if ``llmft io trace`` ran it.
+        parts: The files that were added up.
+        modules: Darshan's, by name.
     """
 
     tool: str
@@ -88,6 +109,8 @@ class Run:
     gaps: list[str] = field(default_factory=list)
     profile: dict[str, Any] | None = None
     seconds: float | None = None
+    parts: list[Path] = field(default_factory=list)
+    modules: dict[str, Module] | None = None
 
 
 def mark(phase: str) -> None:

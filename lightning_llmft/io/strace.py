@@ -51,28 +51,28 @@ class _Task:
     folder: str = ""
 
 
-def read_strace(paths: list[Path]) -> Run:
-    """Several ``paths`` are the files of one run with -ff, whose names end in their process's number."""
-    reader = _Reader()
-    for path in paths:
-        pid = path.suffix[1:] if len(paths) > 1 else ""
-        reader.tally.read(path, "strace", functools.partial(reader.count, default_pid=pid))
-    tally = reader.tally
-    if reader.unnamed:
+def read_strace(traces: list[dict[Path, str]]) -> Run:
+    """Each of the ``traces`` is from one start of strace: a file, or those of -ff with their processes' numbers."""
+    tally, readers = Tally(), []
+    for files in traces:
+        readers.append(reader := _Reader(tally))  # of its own, since two hosts may use the same number
+        for path, pid in files.items():
+            tally.read(path, "strace", functools.partial(reader.count, default_pid=pid if len(files) > 1 else ""))
+    if unnamed := sum(reader.unnamed for reader in readers):
         tally.gaps.append(
-            f"{counted(reader.unnamed, 'read or write call')} used files whose opening is not in the trace, and are "
+            f"{counted(unnamed, 'read or write call')} used files whose opening is not in the trace, and are "
             "left out. Run strace with -y."
         )
-    if reader.has_forked and len(reader.seen) < 2:
+    if any(reader.has_forked and len(reader.seen) < 2 for reader in readers):
         tally.gaps.append("The job started threads or processes, which were not traced. Run strace with -f.")
-    if len(paths) > 1 and reader.has_threads and tally.has_phases:
+    if tally.has_phases and any(len(files) > 1 and one.has_threads for files, one in zip(traces, readers, strict=True)):
         tally.notes.append("With -ff, what threads did falls outside the phases. Run strace with -f.")
-    return tally.run("strace", paths[0])
+    return tally.run("strace", next(iter(traces[0])))
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.tally = Tally()
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
         self.unnamed = 0
         self.has_forked = self.has_threads = False
         self.seen: set[str] = set()

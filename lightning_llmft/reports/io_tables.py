@@ -39,7 +39,9 @@ def io_page(study: Study, figures: list[Figure]) -> Page:
         title="I/O of a training run",
         facts={name: printable(value) for name, value in facts.items()},
         notes=list(dict.fromkeys(map(printable, study.notes + notes + _mapping_notes(firsts) + _code_notes(firsts)))),
-        tables=[table for table in [*tables, _sizes(firsts), *map(_files, firsts)] if len(table.rows) > 1],
+        tables=[
+            table for table in [*tables, _modules(firsts), _sizes(firsts), *map(_files, firsts)] if len(table.rows) > 1
+        ],
         tones=_TONES,
     )
 
@@ -144,6 +146,16 @@ def _ranks(profile: dict[str, Any]) -> Table:
     except (KeyError, TypeError, AttributeError):  # someone has cut them out of the file
         del rows[1:]
     return Table("The ranks that waited longest", rows)
+
+
+def _modules(runs: list[Run]) -> Table:
+    rows = [["module", "read", "written", "read, in the totals", "written, in the totals", "records"]]
+    for name, one in (entry for run in runs for entry in (run.modules or {}).items()):
+        if one.bytes_read or one.bytes_written or one.is_partial:
+            sizes = one.bytes_read, one.bytes_written, one.counted_read, one.counted_written
+            records = "incomplete" if one.is_partial else "complete"
+            rows.append([printable(name), *(_shown(size, "bytes") for size in sizes), records])
+    return Table("Darshan's modules", rows, "In its first run. Bytes that pass through several are counted once.")
 
 
 def _sizes(runs: list[Run]) -> Table:
