@@ -31,7 +31,7 @@ def test_a_quiet_detector_still_writes_its_log(capsys):
     log = events("elsewhere/log.jsonl")
     story = ["flip", "alarm", "incident"]
     assert [row["event"] for row in log] == ["start", "self_test", "coverage", *story, *story, "evidence_file", "end"]
-    assert [row["step"] for row in log[2:-1]] == [4, 4, 4, 7, 7, 7]
+    assert [row["step"] for row in log[2:-1]] == [1, 4, 4, 4, 7, 7, 7, 7]
     assert all(row["version"] == 1 and row["time"] for row in log)
     assert (log[-1]["steps"], log[-1]["transient"], log[-1]["corrupt_state"]) == (10, 1, 1)
 

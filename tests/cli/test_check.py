@@ -169,7 +169,7 @@ def test_a_repair_that_is_not_exact_fails():
 
 @pytest.mark.slow
 def test_a_loop_without_a_guard_is_stopped():
-    loop = "import torch\noptimizer = torch.optim.SGD([torch.ones(1)])\nfor _ in range(9): optimizer.step()\nopen('finished', 'w')"
+    loop = "import torch\nsgd = torch.optim.SGD([torch.ones(1)])\nfor _ in range(9): sgd.step()\nopen('end', 'w')"
     assert "needs lightning_llmft.Guard" in check(loop, code=2)
     assert not files()
 
