@@ -12,7 +12,8 @@ from lightning_llmft.detection.features import Features
 from lightning_llmft.engine.events import Progress
 
 HEARTBEAT_SECONDS = 60.0
-_MOST_STEPS = 1000
+# In one record, so that its line stays short.
+_MOST_STEPS, _MOST_CELLS = 1000, 50_000
 # A column of the map spans this share of the steps so far, so the map of a million steps has about 2,400.
 _COLUMN_SHARE = 1 / 256
 # Tenths of a power of ten. No finite float32 is this many times another.
@@ -70,26 +71,27 @@ class ProgressLog:
 
     def end_step(self, step: int, loss: float | None, *, is_checked: bool) -> None:
         if self._losses and not 0 <= step - self._first_step - len(self._losses) < _MOST_STEPS:
-            self.flush()
+            self._flush()
         if not self._losses:
             self._first_step = step
         # With several optimizers, a step advances the counter by more than 1.
         self._losses += [*[None] * (step - self._first_step - len(self._losses)), loss]
         self._steps += 1
         self._checked += is_checked
-        if len(self._losses) >= _MOST_STEPS or time.monotonic() - self._written_at >= HEARTBEAT_SECONDS:
-            self.flush()
+        is_full = len(self._losses) >= _MOST_STEPS or len(self._columns) * len(self._blocks) >= _MOST_CELLS
+        if is_full or time.monotonic() - self._written_at >= HEARTBEAT_SECONDS:
+            self._flush()
 
     def undo_since(self, step: int) -> None:
         """The losses from ``step`` up to now came from a state that was wrong."""
-        self.flush(undone_since=step)
+        self._flush(undone_since=step)
 
     def finish(self) -> None:
         self._close_column()
         if self._losses or self._columns:
-            self.flush()
+            self._flush()
 
-    def flush(self, undone_since: int | None = None) -> None:
+    def _flush(self, undone_since: int | None = None) -> None:
         losses = [loss if loss is None else _short(loss) for loss in self._losses]
         columns = [(first, last, _tenths(peaks)) for first, last, peaks in self._columns]
         blocks = list(self._blocks) if columns else []

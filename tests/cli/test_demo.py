@@ -21,6 +21,8 @@ def test_the_demo_shows_damage_and_exact_repair(model, tmp_path, capsys):
 
     folder = tmp_path / "my [red]runs" / "version_0"
     assert (folder / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert printed.splitlines()[-1].endswith(": my [red]runs/version_0/llmft-report.html")
+    assert "2 faults found in a drill, and all repaired" in (folder / "llmft-report.html").read_text("utf-8")
     assert [path.name for path in tmp_path.iterdir()] == ["my [red]runs"]
     log = events(folder / "protected" / "llmft-events.jsonl")
     repairs = [(row["step"], row["action"]) for row in log if row.get("action") in ("replay", "rollback")]

@@ -14,7 +14,7 @@ from lightning_llmft.reports.run.history import History, Part
 from lightning_llmft.reports.run.launches import Happening, Launch
 from lightning_llmft.text import counted, listed
 
-_MOST_REASONS, _MOST_NAMED = 12, 4
+_MOST_REASONS, _MOST_NAMED, _MOST_WATCHED = 12, 4, 2
 
 
 class Concern(IntEnum):
@@ -171,8 +171,8 @@ def _about_bad_devices(history: History) -> Iterator[Reason]:
         for faults in by_place.values()
         if len(faults) >= PROOFS_TO_EXCLUDE or any(fault.verdict == Verdict.PERSISTENT for fault in faults)
     ]
-    if often:
-        places = listed((str(faults[0].place or "a device that was not identified") for faults in often), 2, "; ")
+    if often := sorted(often, key=len, reverse=True):
+        places = listed((str(faults[0].place or "a device that was not identified") for faults in often), 1, "; ")
         yield Reason(
             Concern.DOUBT,
             f"Hardware that errs repeatedly has probably also erred unseen: {places}. The first fault was found at "
@@ -219,16 +219,20 @@ def hardware(history: History, devices: list[Device]) -> Answer:
     leaving, watched = [one for one in real if one.should_go], [one for one in real if not one.should_go]
     for device in leaving[1:_MOST_NAMED]:
         reasons.append(Reason(Concern.GRAVE, f"Also {device}: {device.tally}."))
-    for device in watched[:_MOST_NAMED]:
+    for device in watched[:_MOST_WATCHED]:
         reasons.append(Reason(Concern.DOUBT, f"Watch {device}: {device.tally}."))
+    if more := len(leaving[_MOST_NAMED:] + watched[_MOST_WATCHED:]):
+        reasons.append(Reason(Concern.DOUBT, f"{counted(more, 'more device')} had faults."))
     unplaced = [fault for one in history.launches if not one.is_drill for fault in faults_of(one) if not fault.place]
     if unplaced:
         text = f"{counted(len(unplaced), 'fault')} pointed to no single device, at {_at(unplaced)}."
         reasons.append(Reason(Concern.DOUBT, f"{text} Run llmft screen on each node, and suspect the links too."))
     if leaving:
-        headline = str(leaving[0]) + (f", and {len(leaving) - 1:,} more" if leaving[1:] else "")
-        hosts = listed(dict.fromkeys(device.place.host for device in leaving), 8)
-        return Answer(Concern.GRAVE, headline, f"It had {leaving[0].tally}. Keep jobs away from {hosts}.", reasons)
+        worst, hosts = leaving[0], listed(dict.fromkeys(device.place.host for device in leaving), 8)
+        headline = worst.place.host + ("" if worst.rank is None else f", rank {worst.rank}")
+        headline += f", and {len(leaving) - 1:,} more" if leaving[1:] else ""
+        summary = f"On {worst.place} had {worst.tally}. Keep jobs away from {hosts}."
+        return Answer(Concern.GRAVE, headline, summary, reasons)
     if watched:
         rule = (
             f"A device goes after {PROOFS_TO_EXCLUDE} proven faults or a persistent one: one or two may be cosmic rays."

@@ -16,11 +16,11 @@ from lightning_llmft.text import counted
 
 # Shapes lie on a square of this side, which the page stretches. Text and marks are placed in percent.
 SIDE = 1000
-_LOSS_BINS, _MARK_BINS, _MAP_COLUMNS, _MAP_ROWS = 500, 100, 160, 48
+_LOSS_BINS, _MARK_BINS, _MAP_COLUMNS, _MAP_ROWS = 500, 100, 120, 48
 # Beyond this many heights of the usual range, a loss is marked at the top. The curve would otherwise shrink to a line.
 _HEADROOM = 2.0
 # In tenths of a power of ten, the least that each shade stands for.
-SHADES = {0: "usual", 5: "3×", 10: "10×", 20: "100×", 40: "10,000×, or not finite"}
+SHADES = {0: "usual", 3: "2×", 6: "4×", 10: "10×", 20: "100×", 40: "10,000×, or not finite"}
 # From the gravest.
 MARKS = {
     "unrepaired": "not repaired",
@@ -69,7 +69,7 @@ class Steps:
 
     @property
     def ticks(self) -> list[Tick]:
-        steps = map(int, _round_values(self.first, self.end - 1, 4, least=1))
+        steps = map(int, _round_values(self.first, self.end - 1, 5, least=1))
         return [Tick(self.percent(step), _short(step)) for step in steps]
 
 
@@ -121,7 +121,7 @@ class LossChart:
         is_drawn = np.abs(losses) < 1e30
         kept, undone = (self._binned(at[which], losses[which]) for which in (is_drawn & is_kept, is_drawn & ~is_kept))
         self.has_losses = len(at) > 0
-        self._low, self._high = _range(kept if len(kept) else undone)
+        self._low, self._high = _range(np.concatenate([kept, undone]))
         self.line, self.undone = self._line(kept, undone), self._line(undone, kept)
         outline = np.concatenate([kept[:, [1, 2]], kept[::-1, [1, 4]]])
         self.band = " ".join(self._point(*point) for point in outline) if self.is_binned else ""
@@ -166,7 +166,6 @@ class LossChart:
     def _line(self, rows: np.ndarray, others: np.ndarray) -> str:
         """It breaks where only ``others`` have losses, but not where a trainer logs every so many steps."""
         sections = np.searchsorted(np.setdiff1d(others[:, 0], rows[:, 0]), rows[:, 0])
-        # What was undone is no one curve.
         are_apart = np.diff(sections, prepend=-1) != 0
         points = (self._point(middle, median) for _, middle, _, median, _ in rows)
         return "".join(

@@ -1,5 +1,6 @@
 """Finds a run's logs, and works out which launches the newest model descends from."""
 
+import functools
 import math
 import os
 import re
@@ -66,11 +67,11 @@ def read_history(path: Path) -> History:
     if not (path.is_dir() or path.is_file()):
         raise ConfigurationError(f"{path} is neither a file nor a folder. Save the log as a file first.")
     files = _files_below(path) if path.is_dir() else [path]
-    logs, launches, strikes = list[Log](), list[Launch](), list[Record]()
+    logs, launches, strikes = list[Log](), list[Launch](), list[list[Record]]()
     for file in files:
         log, kind = Log(file), _kind_of(file, is_named=file == path)
         if kind == _STRIKES:
-            strikes += log.records(of_strikes=True)
+            strikes.append(list(log.records(of_strikes=True)))
         elif kind == _EVENTS and (found := read_launches(log)):
             logs.append(log)
             launches += found
@@ -78,13 +79,13 @@ def read_history(path: Path) -> History:
                 add_flips(Log(other), found)
     if not launches:
         raise ConfigurationError(_why_nothing(path, files))
-    # A copy of a log, such as its archive, holds the same launches.
+    # A copy of a log, such as its archive, holds the same launches or strikes.
     longest = {(one.began, one.first_step, one.model): one for one in sorted(launches, key=lambda one: one.last_seen)}
     launches = sorted(longest.values(), key=lambda one: one.began)
-    strikes += _strikes_nearby(path, launches)
-    lineage = _lineage(launches)
+    strikes = [*{repr(found[0].fields): found for found in sorted(strikes, key=len)}.values()]
     _refuse_several_runs(path, launches)
-    return History(path, launches, lineage, strikes, logs)
+    records = [record for found in (*strikes, _strikes_nearby(path, launches)) for record in found]
+    return History(path, launches, _lineage(launches), records, logs)
 
 
 def _files_below(folder: Path) -> list[Path]:
@@ -98,6 +99,8 @@ def _files_below(folder: Path) -> list[Path]:
 def _kind_of(file: Path, *, is_named: bool) -> str | None:
     """A log may have any name, so its first record tells. Of other files, a data set say, a few lines are read."""
     is_ours = is_named or file.name.startswith((_EVENTS, _STRIKES))
+    if is_ours and _is_archive(file):  # one without compression would read as a damaged log
+        return None
     try:
         if next(Log(file).records(), None):
             return _EVENTS
@@ -109,6 +112,11 @@ def _kind_of(file: Path, *, is_named: bool) -> str | None:
         if is_ours and isinstance(error.__cause__, OSError):
             raise
     return None
+
+
+def _is_archive(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(4) in _UNREADABLE_ARCHIVES or ".tar" in file.suffixes or file.suffix == ".tgz"
 
 
 def _rank_files(log: Path) -> list[Path]:
@@ -143,10 +151,8 @@ def _why_nothing(path: Path, files: list[Path]) -> str:
         head = stream.read(1 << 16)
     if not head.strip(b"\xef\xbb\xbf \t\r\n"):
         return f"{file} is empty: the run has not begun, or its log was not copied whole."
-    if head.startswith(_UNREADABLE_ARCHIVES) or ".tar" in file.suffixes or file.suffix == ".tgz":
-        return (
-            f"{file} is an archive. Unpack it first; only a log packed alone with gzip, bzip2 or xz is read as it is."
-        )
+    if _is_archive(file):
+        return f"{file} is an archive. Unpack it first: only a log packed alone, with gzip, bzip2 or xz, is read."
     kind = _kind_of(file, is_named=True)
     if kind == _STRIKES:
         return f"{file} is a strike log, which `llmft strikes` lists. For a report, name the run's folder."
@@ -162,9 +168,10 @@ def _why_nothing(path: Path, files: list[Path]) -> str:
     )
 
 
-def _family(launch: Launch) -> tuple[str, ...]:
+@functools.cache
+def _family(log: Path) -> tuple[str, ...]:
     """Launches in the same file, or in the folders version_N of one place, are tries at the same job."""
-    parts = launch.log.with_name(re.sub(r"\.(gz|bz2|xz)$", "", launch.log.name)).parts
+    parts = log.with_name(re.sub(r"\.(gz|bz2|xz)$", "", log.name)).parts
     return tuple(part for part in parts if not _VERSION_FOLDER.fullmatch(part))
 
 
@@ -173,7 +180,7 @@ def _parent(launch: Launch, earlier: list[Launch]) -> Launch | None:
     step = launch.first_step
     # A launch that was killed may have come further than its log says.
     possible = [one for one in earlier if one.first_step < step and (step <= one.last_step or not one.has_ended)]
-    kin = [one for one in possible if _family(one) == _family(launch)]
+    kin = [one for one in possible if _family(one.log) == _family(launch.log)]
     alike = [one for one in kin or possible if one.model == launch.model]
     return next(reversed(alike or kin), None)
 
@@ -189,12 +196,12 @@ def _lineage(launches: list[Launch]) -> list[Part]:
 
 def _refuse_several_runs(path: Path, launches: list[Launch]) -> None:
     """An answer about the wrong model is worse than none."""
-    runs = {_family(launch): launch for launch in launches}
+    runs = {_family(launch.log): launch for launch in launches}
     if len(runs) == 1:
         return
     for at, launch in enumerate(launches):
-        if (parent := _parent(launch, launches[:at])) and _family(parent) != _family(launch):
-            runs.pop(_family(parent), None)
+        if (parent := _parent(launch, launches[:at])) and _family(parent.log) != _family(launch.log):
+            runs.pop(_family(parent.log), None)
     if len(runs) > 1:
         logs = [launch.log for launch in runs.values()]
         folders = [log.parent.parent if _VERSION_FOLDER.fullmatch(log.parent.name) else log.parent for log in logs]

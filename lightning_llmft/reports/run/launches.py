@@ -4,7 +4,6 @@ import math
 import re
 from array import array
 from bisect import bisect_left
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -107,7 +106,7 @@ class Launch:
     alarms: The severe ones that got no verdict.
     spikes: Alarms' reasons, with their step and size, for the ranks whose sizes the log does not hold.
     undone: For each loss, whether a rollback has replaced its step.
-    flipped: The steps in which the injector struck.
+    flipped: The steps whose first attempt the injector struck.
     outvoted: The steps in which a majority replaced an attempt, without an incident.
     """
 
@@ -140,7 +139,7 @@ class Launch:
         self.columns: list[Column] = []
         self.steps = self.checked = 0
         self.seconds: float | None = None
-        self.flipped: Counter[int] = Counter()
+        self.flipped: set[int] = set()
         self.outvoted: set[int] = set()
         self._longest_silence = HEARTBEAT_SECONDS
 
@@ -155,9 +154,11 @@ class Launch:
     def is_recovering_at(self, step: int) -> bool:
         return self.recovers and not (self.recovery_off and step >= self.recovery_off.step)
 
-    def note_flip(self, step: int) -> None:
+    def note_injected(self, record: Record) -> None:
         self.is_drill = True
-        self.flipped[step] += 1
+        # A later attempt belongs to a repair, which keeps only what is confirmed.
+        if record.fields["event"] == "flip" and not record.count("attempt"):
+            self.flipped.add(record.fields["step"])
 
     def add(self, record: Record) -> None:
         event, step = record.fields["event"], record.fields["step"]
@@ -166,10 +167,8 @@ class Launch:
         self.last_step = max(self.last_step, step)
         if event == "progress":
             self._add_progress(record)
-        elif event == "flip":
-            self.note_flip(step)
-        elif event == "never_struck":
-            self.is_drill = True
+        elif event in _INJECTORS:
+            self.note_injected(record)
         elif event == "alarm":
             self._add_alarm(record, step)
         elif event == "incident":
@@ -276,9 +275,7 @@ def add_flips(log: Log, launches: list[Launch]) -> None:
             # Hosts' clocks differ a little.
             launch = launches[max(bisect_left(starts, time) - 1, 0)]
             if launch.began - 1 <= time and (time <= launch.last_seen + 1 or not launch.has_ended):
-                launch.is_drill = True
-                if record.fields["event"] == "flip":
-                    launch.note_flip(record.fields["step"])
+                launch.note_injected(record)
 
 
 def _place(record: Record) -> Place | None:

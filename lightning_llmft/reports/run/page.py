@@ -1,6 +1,7 @@
 """Puts the page together. It has no script and loads nothing, and all text from the logs is escaped."""
 
 import base64
+import functools
 import hashlib
 import itertools
 import shlex
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jinja2
 
 from lightning_llmft.reports.run import answers, charts, provider
-from lightning_llmft.reports.run.devices import Device, clean_places, device_records
+from lightning_llmft.reports.run.devices import Device, clean_places, device_records, faults_of
 from lightning_llmft.reports.run.history import History
 from lightning_llmft.reports.run.launches import Happening, Launch
 from lightning_llmft.reports.run.records import Record, utc
@@ -56,10 +57,13 @@ class Report:
                 notes[-1] += " Or it is still going on: release 0.2.0 writes nothing while all is well."
         if cut := [history.relative(log.path) for log in history.logs if log.is_cut]:
             notes.append(f"The last line of {listed(cut)} is cut off, as by a kill or a copy of a live log.")
-        if others := len(history.launches) - len(history.lineage):
+        if others := [launch for launch in history.launches if launch not in self._until]:
+            spoilt = sum(any(not fault.is_repaired for fault in faults_of(launch)) for launch in others)
             notes.append(
-                f"This is about the newest model, in {history.relative(newest.log)}. It owes nothing to "
-                f"{others:,} other launch{'es' * (others > 1)} here, whose faults count only for the devices."
+                f"This is about the newest model, in {history.relative(newest.log)}. Unless you loaded their weights "
+                f"yourself, it owes nothing to the other launches here: {len(others):,}"
+                + (f", of which {spoilt:,} had a fault that was not repaired" if spoilt else "")
+                + ". Their faults count only for the devices."
             )
         if any(part.launch.is_legacy for part in history.lineage):
             notes.append(
@@ -69,15 +73,9 @@ class Report:
         return notes
 
     def html(self) -> str:
-        history, files = self.history, resources.files(__package__)
-        environment = jinja2.Environment(
-            autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-        )
-        environment.filters |= {"n": "{:,}".format, "utc": utc, "sentence": answers.sentence, "ends": _ends}
-        environment.globals |= {"counted": counted, "listed": listed, "mark_of": charts.mark_of}
-        style, steps = files.joinpath("page.css").read_text("utf-8"), charts.Steps.of(history)
+        history, style, steps = self.history, _read("page.css"), charts.Steps.of(self.history)
         letters = [device for device in self.devices if not device.is_drill] or self.devices
-        return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
+        return _template().render(
             report=self,
             history=history,
             name=_name(history),
@@ -96,6 +94,20 @@ class Report:
             time=_time(history),
             letters=[(one, provider.letter(one), _evidence(history, one)) for one in letters[:_MOST_LETTERS]],
         )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"n": "{:,}".format, "utc": utc, "sentence": answers.sentence, "ends": _ends}
+    environment.globals |= {"counted": counted, "listed": listed, "mark_of": charts.mark_of}
+    return environment.from_string(_read("page.html"))
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _name(history: History) -> str:
@@ -148,12 +160,10 @@ def _time(history: History) -> list[tuple[str, str, str]]:
 
     rows = [("Training", _span(total), "from each start to its last record")]
     if None not in (seconds := [launch.seconds for launch in launches]):
-        remark = "with waits for the device, without operators run twice"
+        remark = "counts the wait for the device, but not operators that ran twice"
         rows.append(("Checks and repairs", spent(sum(filter(None, seconds))), remark))
     incidents = [incident for launch in launches for incident in launch.incidents]
-    rows.append(
-        ("Verdicts and repairs", spent(sum(one.seconds for one in incidents)), counted(len(incidents), "incident"))
-    )
+    rows.append(("Repairs alone", spent(sum(one.seconds for one in incidents)), counted(len(incidents), "incident")))
     if steps := sum(launch.steps for launch in launches):
         checked = sum(launch.checked for launch in launches)
         rows.append(("Checked steps", f"{checked:,} of {steps:,}", "every operator ran twice"))

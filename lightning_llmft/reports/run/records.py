@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.files.decoding import lines_of
+from lightning_llmft.files.decoding import LONGEST_LINE, lines_of
 from lightning_llmft.text import printable
 
 # Of both logs.
@@ -107,7 +107,7 @@ class Log:
 
     def records(self, *, of_strikes: bool = False) -> Iterator[Record]:
         unread = 0
-        for line in lines_of(self.path, on_cut=self._note_broken_archive):
+        for line in self._lines():
             record = self._parsed(line)
             if record and (record.is_strike if of_strikes else record.is_event):
                 # A launch that follows a kill starts on a new line.
@@ -121,6 +121,17 @@ class Log:
         if self.whole and self.damaged > max(self.whole, _PATIENCE):
             share = f"{self.damaged:,} of its {self.damaged + self.whole:,} lines"
             raise ConfigurationError(f"{self.path} is too damaged for a report: {share} hold no record.")
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            yield from lines_of(self.path, on_cut=self._note_broken_archive)
+        except ConfigurationError as error:
+            if error.__cause__:
+                raise
+            message = (
+                f"{self.path} is damaged after record {self.whole:,}: a line has over {LONGEST_LINE:,} characters."
+            )
+            raise ConfigurationError(message) from None
 
     def _parsed(self, line: str) -> Record | None:
         try:
