@@ -1,8 +1,8 @@
-"""sudo .venv/bin/python recipes/cluster/check_slurm.py
+"""sudo .venv/bin/python recipes/cluster/check_slurm.py [jobs] [prolog]
 
-Starts a private SLURM on this machine, with two nodes on loopback, and runs fit.sbatch, `llmft run` and a campaign's
-job array on it. It needs root and `apt install slurmctld slurmd slurm-client munge`, touches no installed
-configuration, and takes five minutes.
+Starts a private SLURM on this machine, with two nodes on loopback. `jobs` runs fit.sbatch, `llmft run` and a
+campaign's job array on it, in five minutes. `prolog` has screen_prolog.sh drain a bad node, in two. It needs root and
+`apt install slurmctld slurmd slurm-client munge`, and touches no installed configuration.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import json
 import os
 import re
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
@@ -19,14 +20,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import yaml
-from trial import RECIPES, check, environment, final_weights, free_port, recipe, undisturbed_weights, wait_for
+from trial import BIN, RECIPES, check, environment, final_weights, free_port, recipe, undisturbed_weights, wait_for
 
 Run = Callable[..., str]
 
 
-def configuration(folder: Path) -> str:
+def configuration(folder: Path, prolog: Path | None) -> str:
+    """With a prolog, SLURM believes each node to have two GPUs."""
+    screening = [f"Prolog={prolog}", "PrologFlags=Alloc", "BatchStartTimeout=90", "GresTypes=gpu"] if prolog else []
     nodes = [
         f"NodeName=node{number} NodeHostname=localhost NodeAddr=127.0.0.1 Port={free_port()} CPUs=2 Weight={number}"
+        + (" Gres=gpu:2" if prolog else "")
         for number in (1, 2)
     ]
     return "\n".join(
@@ -43,7 +47,7 @@ def configuration(folder: Path) -> str:
             "MpiDefault=none",
             "SelectType=select/cons_tres",
             "SelectTypeParameters=CR_CPU",
-            "SchedulerParameters=sched_interval=2",
+            "SchedulerParameters=sched_interval=2,nohold_on_prolog_fail",
             "SlurmdParameters=config_overrides",
             "ReturnToService=2",
             "MailProg=/bin/true",
@@ -51,6 +55,7 @@ def configuration(folder: Path) -> str:
             f"SlurmdSpoolDir={folder}/spool-%n",
             f"SlurmctldPidFile={folder}/slurmctld.pid",
             f"SlurmdPidFile={folder}/slurmd-%n.pid",
+            *screening,
             *nodes,
             "PartitionName=all Nodes=ALL Default=YES State=UP",
             "",
@@ -59,10 +64,14 @@ def configuration(folder: Path) -> str:
 
 
 @contextlib.contextmanager
-def private_slurm(folder: Path) -> Iterator[Run]:
+def private_slurm(folder: Path, prolog: Path | None = None) -> Iterator[Run]:
     """Gives the function that runs a command against it."""
     folder.mkdir()
-    (folder / "slurm.conf").write_text(configuration(folder))
+    (folder / "slurm.conf").write_text(configuration(folder, prolog))
+    if prolog:
+        for number, device in enumerate(("/dev/null", "/dev/zero")):  # SLURM takes only devices
+            (folder / f"gpu{number}").symlink_to(device)
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
     (key := folder / "munge.key").write_bytes(secrets.token_bytes(128))
     key.chmod(0o600)
     variables = environment() | {"SLURM_CONF": str(folder / "slurm.conf"), "MASTER_ADDR": "127.0.0.1"}
@@ -143,14 +152,70 @@ def check_campaign(folder: Path, run: Run) -> None:
     check(f"its {len(outcomes['array'])} trials ended as in a local run", outcomes["array"] == outcomes["local"] != [])
 
 
+def check_jobs(folder: Path) -> None:
+    with private_slurm(folder / "slurm") as run:
+        check_recipe(folder, run)
+        check_unedited(folder, run)
+        check_campaign(folder, run)
+
+
+def check_prolog(folder: Path) -> None:
+    prolog = folder / "prolog.sh"
+
+    def install(more: str = "") -> None:
+        """The shipped prolog, with the settings that an administrator would edit."""
+        lines = [
+            "#!/bin/bash",
+            f"export LLMFT={shlex.quote(str(BIN / 'llmft'))} PYTHONPATH={shlex.quote(str(RECIPES.parent))}",
+            f"export LLMFT_SCREEN_FOLDER={shlex.quote(str(folder))}/$SLURMD_NODENAME LLMFT_SCREEN_CPU=yes",
+            more,
+            f"exec {shlex.quote(str(RECIPES / 'cluster/screen_prolog.sh'))}",
+        ]
+        prolog.write_text("\n".join(lines) + "\n")
+        prolog.chmod(0o700)
+
+    def state(node: str) -> str:
+        return run("sinfo", "--noheader", f"--nodes={node}", "--format=%T %E").strip()
+
+    def log(node: str) -> str:
+        return (folder / node / "screen.log").read_text()
+
+    def submit(*options: str) -> Path:
+        """Gives the file in which the job names its node."""
+        job = run("sbatch", "--parsable", "--output=ran-%j", *options, "--wrap=echo $SLURMD_NODENAME").strip()
+        return folder / f"ran-{job}"
+
+    def node_of(output: Path) -> str:
+        wait_for("the job", lambda: output.exists() and output.read_text())
+        return output.read_text().strip()
+
+    install("[[ $SLURMD_NODENAME == node1 ]] && export LLMFT_DRILL=0.01")
+    with private_slurm(folder / "slurm-prolog", prolog) as run:
+        check("a job meant for the bad node1 ran on node2", node_of(submit()) == "node2")
+        is_drained = state("node1").startswith("drained llmft screen: bad (DRILL")
+        check(f"node1 is {state('node1')}", is_drained)
+        check("node2 passed, and stays in service", "good: the CPU" in log("node2") and "drain" not in state("node2"))
+
+        check("a job whose GPU is missing started all the same", node_of(submit("--gpus=1")) == "node2")
+        is_logged = "unknown: 0 GPUs visible, but SLURM_JOB_GPUS implies 1" in log("node2")
+        check("the log says that its one GPU, of the node's two, is unknown", is_logged)
+        install("export LLMFT_DRAIN_UNKNOWN=yes")
+        output = submit("--gpus=2")
+        wait_for("node2 to drain", lambda: state("node2").startswith("drained"))
+        check(f"if unknown is to drain, node2 is {state('node2')}", "implies 2" in state("node2"))
+        check("and the job has not run", not output.exists() or not output.read_text())
+
+
+PARTS = {"jobs": check_jobs, "prolog": check_prolog}
+
 if __name__ == "__main__":
+    if set(sys.argv[1:]) - set(PARTS):
+        sys.exit(__doc__)
     os.environ["PATH"] += os.pathsep + "/usr/sbin"
     missing = [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)]
     if missing or os.geteuid():
         sys.exit(f"This needs {', '.join(missing) or 'root'}.\n\n{__doc__}")
     scratch = Path(tempfile.mkdtemp(prefix="llmft-slurm-"))
     print(f"The logs are in {scratch}", flush=True)
-    with private_slurm(scratch / "slurm") as command:
-        check_recipe(scratch, command)
-        check_unedited(scratch, command)
-        check_campaign(scratch, command)
+    for part in dict.fromkeys(sys.argv[1:] or PARTS):
+        PARTS[part](scratch)
