@@ -9,13 +9,15 @@ from lightning_llmft.pytorch.operators import Operator
 
 
 class WrongCall(NamedTuple):
-    """One operator with its inputs, and its results as they were and as they should have been."""
+    """One operator with its inputs, and one of its results as it was and as it should have been."""
 
     operator: Operator
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    wrong: list[Tensor]
-    right: list[Tensor]
+    wrong: Tensor
+    right: Tensor
+    result: int = 0
+    has_majority: bool = True
 
 
 class Finding(NamedTuple):

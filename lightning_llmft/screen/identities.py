@@ -42,7 +42,7 @@ def first_broken(claims: Sequence[Claim], format: Format) -> Finding | None:
     for claim, count in zip(claims, torch.stack([(~one).sum() for one in within]).tolist(), strict=True):
         if count:
             text = f"{claim.name} ({format.name}, {shape_of(claim.found)}) was wrong in {counted(count, 'element')}"
-            call = claim.call and WrongCall(*claim.call, [claim.found], [claim.expected.to(claim.found.dtype)])
+            call = claim.call and WrongCall(*claim.call, claim.found, claim.expected.to(claim.found.dtype))
             return Finding("identity", text, call)
     return None
 

@@ -119,18 +119,18 @@ class Repeats:
             return
         flags = iter(torch.stack([flag for call in pending for flag in call.flags]).tolist())
         for call in pending:
-            for stack in call.stacks:
+            for result in range(len(call.stacks)):
                 if next(flags) and not self.proof:
-                    self._judge(call, stack)
+                    self._judge(call, result)
 
-    def _judge(self, call: _Pending, stack: Tensor) -> None:
-        operator = call.operator
+    def _judge(self, call: _Pending, result: int) -> None:
+        operator, stack = call.operator, call.stacks[result]
         name = f"{operator.name} ({self._format.name} work, {shape_of(stack[0])})"
         if elements := _wrong_elements(stack, operator.accumulates):
             text = f"{name} gave two results on the same inputs, with {counted(elements, 'element')} wrong"
             self.proof = Finding("repeat", text)
             with suppress(RuntimeError, MemoryError):  # a proof outlasts the device
-                self.proof = Finding("repeat", text, _wrong_call(call, stack))
+                self.proof = Finding("repeat", text, _wrong_call(call, result))
         elif not (operator.accumulates or self.doubt):
             text = f"{name} should repeat bit for bit, but differed by as little as round-off would"
             self.doubt = Finding("repeat", text)
@@ -165,11 +165,15 @@ def _wrong_elements(stack: Tensor, may_be_noisy: bool) -> int:
     return int((spread.beyond_round_off(known_noise=0.0) | spread.far_from_themselves()).any(0).sum())
 
 
-def _wrong_call(call: _Pending, differing: Tensor) -> WrongCall:
-    """The majority's results, and those of the execution that is furthest from them. The device is not trusted."""
-    stacks = [one.detach().cpu() for one in call.stacks]
-    right = [_words(one).median(dim=0).values.view(one.dtype) for one in stacks]
-    place = next(place for place, one in enumerate(call.stacks) if one is differing)
-    distances = [(one.float() - right[place].float()).abs().nan_to_num(math.inf).max() for one in stacks[place]]
-    worst = int(torch.stack(distances).argmax())
-    return WrongCall(call.operator, call.args, call.kwargs, [one[worst] for one in stacks], right)
+def _wrong_call(call: _Pending, result: int) -> WrongCall:
+    """With the execution that is furthest from the majority."""
+    stack = call.stacks[result]
+    words = _words(stack).reshape(len(stack), -1)
+    differs = (words != words[0]).any(0)
+    values, right = words[:, differs], words[0].clone()
+    right[differs] = middle = values.sort(dim=0).values[len(stack) // 2]
+    distances = (values.view(stack.dtype).float() - middle.view(stack.dtype).float()).abs().nan_to_num(math.inf)
+    wrong = stack[int(distances.amax(1).argmax())]
+    has_majority = bool((2 * (values == middle).sum(0) > len(stack)).all())
+    right = right.view(stack.dtype).view(wrong.shape)
+    return WrongCall(call.operator, call.args, call.kwargs, wrong, right, result, has_majority)

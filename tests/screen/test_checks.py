@@ -93,14 +93,14 @@ def test_the_first_error_in_any_format_is_proof(format, shape):
         *_, last = rounds(CPU, [format], 0)
     assert last.proof.check == "repeat"
     assert last.proof.call.operator.name == struck[0].operator
-    wrong, right = last.proof.call.wrong, last.proof.call.right
-    assert sum(int((words(a) != words(b)).sum()) for a, b in zip(wrong, right, strict=True)) == struck[0].elements
+    assert int((words(last.proof.call.wrong) != words(last.proof.call.right)).sum()) == struck[0].elements
+    assert last.proof.call.has_majority
 
 
 def test_an_error_in_the_update_comes_with_the_inputs_as_they_were():
     with changing("addcdiv", lambda result, _: result[:4].mul_(2), every=3):
         call = repeated(work.feed_forward, "fp32").proof.call
-    assert torch.equal(call.operator.overload(*call.args, **call.kwargs), call.right[0])
+    assert torch.equal(call.operator.overload(*call.args, **call.kwargs), call.right)
 
 
 @pytest.mark.parametrize("format", WIDE)
@@ -131,7 +131,7 @@ def test_an_exact_product_shows_a_fault_that_repeats_exactly(format):
         *_, last = rounds(CPU, [FORMATS[format]], 0)
     assert (last.proof.check, last.piece) == ("identity", "exact product")
     call = last.proof.call
-    assert torch.equal(call.operator.overload(*call.args, **call.kwargs), call.right[0])
+    assert torch.equal(call.operator.overload(*call.args, **call.kwargs), call.right)
 
 
 @pytest.mark.parametrize("format", WIDE)
