@@ -112,6 +112,17 @@ def cuda_tests(size: Size, folder: Path) -> Figures:
     require(outcomes["passed"] or hidden, f"no test ran; see {log.name}")
 
 
+@row(share=60)
+def screen(size: Size, _: Path) -> Figures:
+    device = "cpu" if size.full.device == "cpu" else "cuda:0"
+    command = [sys.executable, "-m", "lightning_llmft", "screen", "--json", f"--device={device}"]
+    outcome = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
+    formats = outcome["devices"][0]["formats"] if outcome["devices"] else {}
+    yield {"verdict": outcome["summary"], "seconds": outcome["seconds"]}
+    yield {f"{name}, catches 1 in": found["catches_one_in"] for name, found in formats.items()}
+    require(outcome["verdict"] == "good", outcome["summary"])
+
+
 def _overhead(setup: Setup, size: Size, warm_up: int) -> Figures:
     yield {"set-up": str(setup)}
     callbacks = protection()
