@@ -15,7 +15,7 @@ from lightning_llmft.errors import ConfigurationError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 LONGEST_LINE = 1_000_000
-_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 def read_text(path: Path, most_mib: int, encoding: str | None = None, advice: str = "Save the file as UTF-8.") -> str:
@@ -46,7 +46,7 @@ def lines_of(path: Path, on_cut: Callable[[str], None] | None = None) -> Iterato
     """Of a trace, compressed or not, up to where it was cut off. A last line without an end may be whole."""
     with file_errors(f"Cannot read {path}"), path.open("rb") as raw:
         try:
-            stream = next((unpack(raw) for magic, unpack in _PACKED.items() if raw.peek().startswith(magic)), raw)
+            stream = next((unpack(raw) for magic, unpack in COMPRESSED.items() if raw.peek().startswith(magic)), raw)
             with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text:
                 while line := text.readline(LONGEST_LINE):
                     if len(line) == LONGEST_LINE:

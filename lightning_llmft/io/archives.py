@@ -1,6 +1,5 @@
 """Unpacks the traces in a tar or zip archive, and names the kinds of archive that cannot be read."""
 
-import bz2
 import gzip
 import lzma
 import re
@@ -16,12 +15,12 @@ from typing import Any
 
 from lightning_llmft.arguments import file_errors
 from lightning_llmft.errors import ConfigurationError
+from lightning_llmft.files.decoding import COMPRESSED
 from lightning_llmft.io.tally import warn_of_gap
 from lightning_llmft.text import byte_size, listed
 
 ARCHIVE_NAME = re.compile(r"\.(tar(\.\w+)?|t[gx]z|tbz2?|zip|zst|tzst|7z|rar|lz4)$", re.IGNORECASE)
 DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZIP = b"PK\x03\x04"
 _FOREIGN = {b"\x28\xb5\x2f\xfd": "Zstandard", b"7z\xbc\xaf": "7-Zip", b"Rar!": "RAR", b"\x04\x22\x4d\x18": "LZ4"}
 # Enough to know a member by, since it holds a whole block of bzip2.
@@ -32,7 +31,7 @@ _CHUNK = 2**16
 @contextmanager
 def decompressed(path: Path) -> Iterator[Any]:
     with path.open("rb") as raw:
-        yield next((unpack(raw) for magic, unpack in _COMPRESSED.items() if raw.peek().startswith(magic)), raw)
+        yield next((unpack(raw) for magic, unpack in COMPRESSED.items() if raw.peek().startswith(magic)), raw)
 
 
 def head_of(path: Path, size: int = tarfile.BLOCKSIZE) -> bytes:

@@ -305,3 +305,10 @@ def test_a_fused_optimizers_step_is_no_fault_and_refresh_takes_in_a_new_layer():
     with FaultInjector([Fault(step=0, site="matmul", module=str(len(model) - 1), bits=30)]).inference(model):
         model(x)
     assert len(handle.detections) == 1
+
+
+def test_the_callback_can_be_imported_from_here_too():
+    from lightning_llmft import MatmulChecker
+    from lightning_llmft.abft import MatmulChecker as FromHere
+
+    assert FromHere is MatmulChecker
