@@ -51,6 +51,11 @@ def replay(case: Case, device: torch.device, seconds: float) -> Finding:
             run = functools.partial(_run_own_attention, arguments)
             limits.append(f"{operator.name} is another kind of device's kernel, so this one ran its own attention")
         is_comparable = not (limits or is_other or _draws(operator, arguments))
+        if operator.name == "_int_mm":
+            right = case.tensors.get("result.right") if is_comparable and call.has_majority else None
+            return Finding(
+                *_repeat_exactly(functools.partial(operator.overload, *arguments.values()), right, seconds), limits
+            )
         with shortening_fp32(device, call.fp32_precision):
             return Finding(*_repeat(run, case, call, seconds, is_comparable), limits)
     except (RuntimeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -73,8 +78,26 @@ def _repeat(
             return "unknown", "there was no memory for a second result" if checks.too_large else "nothing was compared"
         if calls == 1 and is_comparable and (unlike := _against_record(results[call.result].cpu(), case, call)):
             return unlike
-    rate = f" A device that erred in 1 of {calls * 2 // 3:,} would have shown it (95% confidence)" * (calls > 2)
-    return "good", f"{counted(2 * calls, 'execution')} agreed.{rate}".rstrip(".")
+    return "good", _agreement(2 * calls)
+
+
+def _repeat_exactly(
+    run: Callable[[], Tensor], right: Tensor | None, seconds: float
+) -> tuple[Literal["good", "bad"], str]:
+    """Integers have no round-off, and the checks of training leave them out."""
+    deadline, first, executions = time.monotonic() + seconds, run(), 1
+    if right is not None and not torch.equal(first.cpu(), right):
+        return "bad", "a product of integers was not the one that the evidence holds as right"
+    while executions == 1 or time.monotonic() < deadline:
+        executions += 1
+        if not torch.equal(run(), first):
+            return "bad", f"in call {executions:,}, a product of integers gave two results on the same inputs"
+    return "good", _agreement(executions)
+
+
+def _agreement(executions: int) -> str:
+    rate = f" A device that erred in 1 of {executions // 3:,} would have shown it (95% confidence)" * (executions > 5)
+    return f"{counted(executions, 'execution')} agreed.{rate}".rstrip(".")
 
 
 def _against_record(result: Tensor, case: Case, call: Call) -> tuple[Literal["bad", "unknown"], str] | None:

@@ -37,6 +37,7 @@ class Device:
     proof: str | None = None
     check: str | None = None
     evidence: str | None = None
+    evidence_failure: str | None = None
     trouble: str | None = None
     doubt: str | None = None
     is_done: bool = False
@@ -51,7 +52,7 @@ class Device:
             case "proof":
                 self.proof, self.check = message["text"], message["check"]
             case "evidence":
-                self.evidence = message["path"]
+                self.evidence, self.evidence_failure = message.get("path"), message.get("failure")
             case "doubt":
                 self.doubt = self.doubt or message["text"]
             case "trouble":

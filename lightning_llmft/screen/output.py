@@ -32,6 +32,7 @@ def as_text(outcome: Outcome) -> str:
     for device in outcome.devices:
         notes.append(f"{device.label}: {device.verdict}" + (f": {device.reason}" if device.reason else ""))
         notes += [f"  evidence: {device.evidence}"] if device.evidence else []
+        notes += [f"  its evidence could not be saved: {device.evidence_failure}"] if device.evidence_failure else []
     if len(notes) > 1:
         parts.append("\n".join(map(printable, notes)))
     if passed := [one for one in outcome.devices if one.executions and not one.proof]:

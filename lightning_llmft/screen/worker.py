@@ -3,17 +3,20 @@
 import json
 import math
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning_llmft.pytorch.devices import is_out_of_memory, name_of
-from lightning_llmft.screen.formats import FORMATS, formats_of
+from lightning_llmft.pytorch.devices import is_out_of_memory, name_of, platform_of
+from lightning_llmft.screen.findings import Finding
+from lightning_llmft.screen.formats import FORMATS, Format, formats_of
 from lightning_llmft.screen.messages import Order, encoded
 from lightning_llmft.screen.rounds import USUAL_EXECUTIONS, rounds
 from lightning_llmft.text import byte_size
@@ -27,7 +30,7 @@ _BUSY_PERCENT, _WORKING_BYTES = 20, 2**28
 
 
 def examine(order: Order, send: Send) -> None:
-    """Ends with one of ``proof``, ``trouble`` and ``done``."""
+    """Ends with ``trouble``, ``done``, or ``proof`` and its ``evidence``."""
     try:
         _examine(order, send)
     except Exception as error:
@@ -47,7 +50,11 @@ def _examine(order: Order, send: Send) -> None:
     amount = math.inf if order.is_burn_in else USUAL_EXECUTIONS
     for one in rounds(device, formats, order.seed, amount, takes_digests=order.has_peers):
         if one.proof:
-            return send("proof", check=one.proof.check, text=one.proof.text)
+            send("proof", check=one.proof.check, text=one.proof.text)  # first, since the device may fail from here on
+            if order.evidence:
+                format = next(format for format in formats if format.name == one.format)
+                send("evidence", **_leave_evidence(one.proof, device, format, order))
+            return None
         if one.doubt:
             send("doubt", text=one.doubt.text)
         counts = {"executions": one.executions, "identities": one.identities}
@@ -55,6 +62,23 @@ def _examine(order: Order, send: Send) -> None:
         if time.monotonic() >= order.stop_at:
             break
     return send("done")
+
+
+def _leave_evidence(proof: Finding, device: torch.device, format: Format, order: Order) -> dict[str, str]:
+    # Here, so that a good node does not pay for these imports.
+    from lightning_llmft.evidence import files
+    from lightning_llmft.evidence.record import Case, Record, operator_case
+
+    case = Case(Record(kind="other"), {})
+    if call := proof.call:
+        with suppress(RuntimeError, MemoryError), format.in_use():  # the file then has the description alone
+            case = operator_case(*call[:5], result=call.result, has_majority=call.has_majority)
+    place = {"host": socket.gethostname(), "device": name_of(device), "platform": platform_of(device)}
+    case = case.described(summary=f"llmft screen: {proof.text}", drill=bool(order.drill), **place)
+    try:
+        return {"path": str(files.write(case, Path(str(order.evidence)), f"screen-{order.device.replace(':', '')}"))}
+    except OSError as error:
+        return {"failure": str(error)}
 
 
 def _use_by_others(device: torch.device) -> str | None:

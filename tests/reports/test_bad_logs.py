@@ -101,9 +101,9 @@ def test_no_field_of_another_type_gives_a_traceback(runs, value):
     keys = sorted({key for rows in logs.values() for row in rows for key in row} - {"version", "event", "step"})
     for odd in (keys[::3], keys[1::3], keys[2::3], ["step"]):
         for log, rows in logs.items():
-            # Every other record, so that what is left is still a log.
+            # Beside the whole records, so that it is still a log.
             changed = [row | {key: value for key in odd if key in row} for row in rows]
-            save(log, [*rows[:2], *changed[2::2], *changed[:2], *rows[2::2], *changed[3::2]])
+            save(log, [*rows[:2], *changed[2::2], *rows[2:], *changed[:2], *changed[3::2]])
         assert "\x1b" not in Page(folder).html
 
 

@@ -47,11 +47,12 @@ def test_a_healthy_cpu_is_good_and_the_command_itself_needs_no_torch():
 
 
 def test_a_drill_is_bad_and_says_that_it_is_one(capsys, tmp_path):
-    assert main(["screen", "--device=cpu", "--drill=0.05", "--json"]) == 1
+    assert main(["screen", "--device=cpu", "--drill=0.05", "--json", f"--evidence={tmp_path}"]) == 1
     record = json.loads(capsys.readouterr().out)
     assert (record["version"], record["verdict"], record["drill"]) == (1, "bad", 0.05)
     assert record["summary"].startswith("bad (DRILL")
     assert "two results" in record["devices"][0]["reason"]
+    assert json.loads(Path(record["devices"][0]["evidence"]).read_text())["drill"]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def letter(device: Device) -> str:
         lines += _paragraph("Suspected or ungraded: the result was wrong, but software is not ruled out as the cause.")
     if files := device.evidence[:MOST_FILES]:
         lines += [
-            "Attached, in JSON, with no weights or training data:",
+            "Attached, in JSON. Each lists up to 64 wrong values beside the right ones, and holds no inputs:",
             *(f"  {PurePath(one.file).name}" for one in files),
             "",
         ]
