@@ -53,9 +53,8 @@ def replay(case: Case, device: torch.device, seconds: float) -> Finding:
         is_comparable = not (limits or is_other or _draws(operator, arguments))
         if operator.name == "_int_mm":
             right = case.tensors.get("result.right") if is_comparable and call.has_majority else None
-            return Finding(
-                *_repeat_exactly(functools.partial(operator.overload, *arguments.values()), right, seconds), limits
-            )
+            run_once = functools.partial(operator.overload, *arguments.values())
+            return Finding(*_repeat_exactly(run_once, right, seconds), limits)
         with shortening_fp32(device, call.fp32_precision):
             return Finding(*_repeat(run, case, call, seconds, is_comparable), limits)
     except (RuntimeError, IndexError, KeyError, TypeError, ValueError) as error:
