@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 FOLDER_VARIABLE, _PLAN_VARIABLE = "LLMFT_RUN_NOTES", "LLMFT_CHECK"
-Kind = Literal["started", "protected", "unprotected", "other_loop", "bad_device", "done", "written", "spared"]
+Kind = Literal[
+    "started", "protected", "unprotected", "other_loop", "bad_device", "training", "done", "written", "saved", "spared"
+]
 # Within the folder, for what a trainer under `llmft check` would have written.
 SCRATCH = "outputs"
 # The first steps warm up kernels, and run the self-test.

@@ -138,6 +138,7 @@ class Inspection(Callback, StandaloneCallback):
             "ranks": collectives.size,
             "platform": platform_of(collectives.device),
         }
+        run_notes.leave("training", "")
         if collectives.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(collectives.device)
 

@@ -17,6 +17,7 @@ from lightning_llmft.errors import ConfigurationError, LLMFTError
 from lightning_llmft.run_notes import CheckPlan, Drill
 from lightning_llmft.text import printable, say
 from lightning_llmft.unedited.command import cannot_run, reporting, why_unprotected
+from lightning_llmft.unedited.shell_scripts import refuse_file_changes
 
 # Nothing of the check may show up in a tracker.
 _QUIET = {"WANDB_MODE": "disabled", "COMET_AUTO_LOG_DISABLE": "1", "NEPTUNE_MODE": "debug"}
@@ -29,6 +30,7 @@ class Trial(NamedTuple):
     bare: dict[str, Any]
     protected: dict[str, Any]
     written: list[Path]
+    removed: list[Path]
     spared: list[Path]
 
 
@@ -38,8 +40,11 @@ class ProtectionFailed(LLMFTError):
 
 def try_out(command: list[str], options: dict[str, Any], steps: int) -> Trial | None:
     """``None`` on a host whose ranks do not include the first, where `llmft check` is inside the launcher."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    files: dict[run_notes.Kind, list[Path]] = {"written": [], "spared": []}
+    refuse_file_changes(command)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    files: dict[run_notes.Kind, list[Path]] = {"written": [], "saved": [], "spared": []}
     say(f"running {steps} steps without protection.")
     bare = _measure(command, options, CheckPlan(steps), files)
     plan, numbers = CheckPlan(len(bare["steps"])), bare["numbers"]
@@ -48,9 +53,11 @@ def try_out(command: list[str], options: dict[str, Any], steps: int) -> Trial | 
     )
     say("running them again with protection, and with a drill.")
     protected = _measure(command, options, plan, files)
-    written = [path for path in dict.fromkeys(files["written"]) if path.exists() and not _is_temporary(path)]
-    spared = [path for path in dict.fromkeys(files["spared"]) if path not in written]
-    return None if protected["rank"] else Trial(plan, bare, protected, written, spared)
+    made = [path for path in dict.fromkeys(files["written"] + files["saved"]) if not _is_temporary(path)]
+    written = [path for path in made if path.exists()]
+    removed = [path for path in made if path in files["saved"] and path in files["written"] and not path.exists()]
+    spared = [path for path in dict.fromkeys(files["spared"]) if path not in files["written"]]
+    return None if protected["rank"] else Trial(plan, bare, protected, written, removed, spared)
 
 
 def _measure(
@@ -70,17 +77,31 @@ def _measure(
         finally:
             code = child.poll()
             _end(child)
+            noted = {kind: list(map(Path, (run_notes.read(notes, kind) or "").splitlines())) for kind in files}
+            _remove(noted["saved"])
         for kind, paths in files.items():
-            paths += map(Path, (run_notes.read(notes, kind) or "").splitlines())
+            paths += noted[kind]
         if found := run_notes.read_measured(notes):
             return found
         reason = printable(run_notes.read(notes, "bad_device") or why_unprotected(notes))
         ending = "" if code is None else f" The command ended with {code}."
-        if plan.drill and all(run_notes.read(notes, kind) is None for kind in ("protected", "unprotected")):
+        has_not_trained = all(
+            run_notes.read(notes, kind) is None for kind in ("protected", "unprotected", "other_loop")
+        )
+        if code and has_not_trained and not plan.drill and run_notes.read(notes, "started") is not None:
+            raise ConfigurationError(f"the command ended with {code} before it trained. Its own output is above.")
+        if plan.drill and has_not_trained:
             reason = "the command's second run ended before it trained. Does it refuse what its first run has made?"
         elif plan.drill:
             raise ProtectionFailed(f"the job trains without protection, but not with it: {reason}{ending}")
         raise ConfigurationError(f"nothing could be checked: {reason}{ending}")
+
+
+def _remove(saved: list[Path]) -> None:
+    """They may hold the drill's fault, and the next run would resume from them. A folder goes only if it is empty."""
+    for path in sorted(set(saved), reverse=True):
+        with suppress(OSError):
+            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _end(child: psutil.Popen) -> None:

@@ -123,7 +123,7 @@ class Findings:
             text = "{} at the peak, which is {} bare; {} with a checked step and a repair."
             rows.append(("GPU memory", text.format(next(more), byte_size(bare["device"]), next(more))))
         each = " on the fullest rank" * (self._protected["ranks"] > 1)
-        text = f"{_more(plain['host'] - bare['host'])}{each}, which holds {byte_size(bare['host'])} bare."
+        text = f"{_more(plain['host'] - bare['host'])}{each}, on top of {byte_size(bare['host'])} bare."
         if self._recovers:
             text += f" Snapshots need {byte_size(self._latest('start')['snapshot_bytes'])}."
         return [*rows, ("Host memory", text)]
@@ -186,14 +186,17 @@ class Findings:
                 self.failures.append(f"A fault that was no drill: {one['message']}")
             elif one["event"] == "alarm" and one["kind"] == "operator" and not self._recovers:
                 self.failures.append(f"A fault that was no drill: {one['reason']}.")
+        # The drill explains a wrong checksum, but no operator with two results.
+        later = (one for one in self._events[len(before) :] if one["event"] == "alarm" and one["kind"] == "operator")
+        self.failures += [f"A fault that was no drill: {one['reason']}." for one in later if self._recovers]
         self.failures += [one["cause"] for one in self._all("recovery_off")]
 
     def _files(self) -> Rows:
-        rows = [
-            ("", "The trainer's checkpoints, logs and trackers were off, and the job was ended before it could save.")
-        ]
+        rows = [("", "The trainer's checkpoints, logs and trackers were off, and the job was ended early.")]
         if self._trial.spared:
             rows.append(("Kept", f"Its own code would have changed {listed(map(str, self._trial.spared), 5)}."))
+        if self._trial.removed:
+            rows.append(("Removed", f"While it trained, its own code made {listed(map(str, self._trial.removed), 5)}."))
         if self._trial.written:
             rows.append(("New", f"Its own code has made {listed(map(str, self._trial.written), 5)}."))
         return rows

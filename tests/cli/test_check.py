@@ -17,7 +17,7 @@ CHECK = [sys.executable, "-m", "lightning_llmft", "check", "--steps", "12"]
 LONG = SCRIPT.replace("max_steps=12", "max_steps=1000") + "\nopen('finished', 'w')"
 SAME_BITS = "The run ended with the bare run's bits."
 OWN_CALLBACKS = """
-import lightning as L, torch, lightning_llmft as llmft
+import os, lightning as L, torch, lightning_llmft as llmft
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from tests.support import TinyLM, loader
@@ -26,6 +26,9 @@ class Best(L.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         torch.save(module.state_dict(), "out/best.pt")
         trainer.save_checkpoint("out/by-hand.ckpt")
+        os.makedirs(folder := f"out/{trainer.global_step}.tmp")
+        torch.save(module.state_dict(), f"{folder}/weights.pt")
+        os.rename(folder, folder.removesuffix(".tmp"))
 
 L.seed_everything(0)
 print("started", file=open("out/log.txt", "w"))
@@ -91,6 +94,7 @@ def test_a_job_with_its_own_callbacks_is_measured_and_its_outputs_are_left_alone
     before = old_files("out/log.txt", "out/best.pt", "out/last.ckpt", "out/model.ckpt", "out/events.jsonl")
     said = check(OWN_CALLBACKS)
     assert files() == before | {"new.txt": b"new\n"}
+    assert not list(Path("out").glob("[0-9]*")) and "Removed While it trained" in said
     assert "17 gradients" in said
     assert "which no check runs twice: bernoulli (2)" in said
     assert "With activation checkpointing, most of the forward pass is covered" in said
@@ -176,7 +180,7 @@ def test_a_loop_without_a_guard_is_stopped():
 
 def test_commands_that_do_not_train(capsys):
     assert main(["check", "--", sys.executable, "-c", "raise SystemExit(3)"]) == 2
-    assert "The command ended with 3" in capsys.readouterr().err
+    assert "ended with 3 before it trained" in capsys.readouterr().err
     assert main(["check", "--", "train.py"]) == 2
     assert "Did you mean `python train.py`?" in capsys.readouterr().err
     assert main(["check", "--steps", "3", "--", "true"]) == 2
@@ -199,11 +203,43 @@ raise SystemExit(7)
     assert files() == before | {"moved": b"out/f"}
 
 
-def test_sigterm_ends_the_job_too():
+def test_nor_by_less_usual_ways_and_it_reads_back_what_it_wrote():
+    pytest.importorskip("tokenizers")
+    before = old_files("touched", "future", "opened", "cut", "dvc.lock", "tokenizer.json", "settings", "out/a")
+    os.utime("future", (time.time() + 9999,) * 2)
+    script = """
+import os, pathlib, shutil, tempfile, tokenizers
+pathlib.Path("touched").touch(); open("touched", "w"); open("future", "w"); open("dvc.lock", "w")
+os.write(os.open("opened", os.O_WRONLY), b"x"); os.truncate("cut", 0)
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
+with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft:
+    draft.write("new")
+os.replace(draft.name, "settings"); print(end="er", file=open("settings", "a"), flush=True)
+os.rename("out", "out.old"); os.makedirs("out")
+shutil.copy2("cut", "copy"); os.remove("copy")
+raise SystemExit(7 if open("settings").read() == "newer" else 8)
+"""
+    assert "ended with 7" in check(script, code=2)
+    assert files() == before
+
+
+@pytest.mark.parametrize("line", ["rm -rf out", "true; /bin/mv out old", "true 2>out/a", "true | tee out/a \\"])
+def test_a_shell_script_that_changes_files_is_not_run(line, capsys):
+    Path("job").write_text(f"# rm\necho 'a > b' >/dev/null 2>&1\n{line}")
+    before = old_files("out/a")
+    assert main(["check", "--", "bash", "-e", "job"]) == 2
+    assert "line 3 of job changes files" in capsys.readouterr().err
+    assert main(["check", "--", "env", "sh", "-ec", line]) == 2
+    assert files() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_job_too(number):
     job = "import os, time; print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(500)"
-    process = subprocess.Popen([*CHECK, "--", sys.executable, "-c", job])
+    command = [*CHECK, "--", sys.executable, "-c", job]
+    process = subprocess.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     while not (Path("pid").exists() and Path("pid").read_text()):
         time.sleep(0.05)
-    process.send_signal(signal.SIGTERM)
-    assert process.wait() == 128 + signal.SIGTERM
+    process.send_signal(number)
+    assert process.wait() == 128 + number
     assert not psutil.pid_exists(int(Path("pid").read_text())) and list(Path().iterdir()) == [Path("pid")]

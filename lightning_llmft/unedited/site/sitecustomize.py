@@ -99,6 +99,7 @@ def _guard_outputs() -> None:
     _AFTER_IMPORT["transformers.training_args"] = _redirect_arguments
     _AFTER_IMPORT["torch.serialization"] = lambda module: outputs.guard_saving(module, "save", "f")
     _AFTER_IMPORT["safetensors.torch"] = lambda module: outputs.guard_saving(module, "save_file", "filename")
+    _AFTER_IMPORT["tokenizers"] = lambda module: outputs.guard_saving(module.Tokenizer, "save", "path")
 
 
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
