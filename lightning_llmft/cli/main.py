@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import sys
+import traceback
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -26,6 +27,8 @@ _COMMANDS = {
     "screen": "test this node's devices: exit 0 if good, 1 if bad, 2 if unknown",
     "strikes": "list the devices that had faults, and the hosts to exclude",
 }
+# Their status 1 is a finding, which a failure of their own must not pass for.
+_JUDGES = ("check", "replay", "screen")
 _NEED_RECIPES = ("abft", "demo", "fit")
 # What the recipes extra in pyproject.toml installs.
 _RECIPES = ("transformers", "peft", "datasets", "jsonargparse", "docstring_parser", "matplotlib", "torchdata")
@@ -51,8 +54,11 @@ def main(argv: list[str] | None = None) -> int:
     except LLMFTError as error:
         print(f"llmft: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigurationError) else getattr(error, "exit_code", 1)
-    except OSError as error:
-        if error.errno not in _STORAGE_ERRORS:
+    except Exception as error:
+        if argv[0] in _JUDGES:
+            traceback.print_exc(limit=0 if isinstance(error, OSError) else None)
+            return 2
+        if not (isinstance(error, OSError) and error.errno in _STORAGE_ERRORS):
             raise
         print(f"llmft: {error}. What was saved before is kept.", file=sys.stderr)
         return 1

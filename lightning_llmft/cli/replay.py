@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+import socket
 
 import torch
 
@@ -50,8 +52,17 @@ def _device(wanted: str | None, record: Record) -> torch.device:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     known = {name.lower(): one for one in gpus for name in (str(one), name_of(one))} | {"cpu": torch.device("cpu")}
     if wanted is None:
-        if not gpus and (record.device or "").startswith("GPU-"):  # a lost GPU must not pass as a good CPU
-            raise ConfigurationError("The evidence is from a GPU, and PyTorch sees none. For the CPU: --device cpu.")
+        # A lost GPU must not pass as a good CPU, or as its neighbour.
+        if (device := record.device or "").startswith("GPU-") and device.lower() not in known:
+            if not gpus:
+                raise ConfigurationError(
+                    "The evidence is from a GPU, and PyTorch sees none. For the CPU: --device cpu."
+                )
+            if record.host in (socket.gethostname(), os.environ.get("SLURMD_NODENAME", "")):
+                raise ConfigurationError(
+                    f"The evidence is from this host, but PyTorch does not see {printable(device)}. "
+                    "To try another device, name it with --device."
+                )
         return known.get((record.device or "").lower()) or known.get("cuda:0", known["cpu"])
     # Evidence tells the ranks of one CPU apart as cpu:0, cpu:1 and so on.
     name = "cpu" if wanted.lower().startswith("cpu:") else {"cuda": "cuda:0"}.get(wanted.lower(), wanted.lower())

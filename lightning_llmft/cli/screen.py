@@ -5,12 +5,13 @@ import json
 import os
 import re
 import sys
-import traceback
 from pathlib import Path
 
 from lightning_llmft.arguments import Problems, user_path
+from lightning_llmft.screen.node import Request, screen
+from lightning_llmft.screen.outcome import EXIT_CODES, Outcome
+from lightning_llmft.screen.output import as_record, as_text
 
-_UNKNOWN = 2
 _MOST_MINUTES = 30 * 24 * 60
 
 
@@ -23,19 +24,6 @@ def run(argv: list[str]) -> int:
         for name in arguments.device:
             is_device = re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]*)", name)
             problems.require(is_device, f"`--device` must be cpu, or a GPU such as cuda:0, got {name!r}")
-    try:
-        return _screen(arguments)
-    except Exception:
-        traceback.print_exc()
-        return _UNKNOWN
-
-
-def _screen(arguments: argparse.Namespace) -> int:
-    # Here, since a broken installation is no bad device.
-    from lightning_llmft.screen.node import Request, screen
-    from lightning_llmft.screen.outcome import EXIT_CODES, Outcome
-    from lightning_llmft.screen.output import as_record, as_text
-
     request = Request(
         devices=list(dict.fromkeys(arguments.device)),
         expect=arguments.expect,

@@ -17,6 +17,7 @@ from lightning_llmft.text import byte_size, listed
 # transformers does not push what begins with an underscore to a model hub.
 FOLDER_NAME = "_llmft-evidence"
 TENSORS = ".safetensors"
+_WITHOUT_IT = "Copy it again, or move it away and replay the .json alone."
 
 
 def write(case: Case, folder: Path, label: str) -> Path:
@@ -54,7 +55,7 @@ def _read_tensors(path: Path) -> Case:
     except ConfigurationError:
         raise
     except SafetensorError as error:
-        raise ConfigurationError(f"{path} is cut short, or no safetensors file: {error}.") from error
+        raise ConfigurationError(f"{path} is cut short, or no safetensors file: {error}. {_WITHOUT_IT}") from error
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"Cannot read {path}: {error}.") from error
 

@@ -38,13 +38,17 @@ class Differences(BaseModel):
 
 
 class Call(BaseModel):
-    """``result`` says which of the operator's results was wrong, and ``has_majority`` whether the right one is sure."""
+    """``result`` says which of the operator's results was wrong, and ``has_majority`` whether the right one is sure.
+
+    ``repeats_exactly`` if only a known answer showed the fault, and no second execution.
+    """
 
     operator: str
     arguments: dict[str, Argument]
     result: Size
     has_majority: bool
     fp32_precision: str
+    repeats_exactly: bool = False
 
 
 class Record(BaseModel):
@@ -85,6 +89,7 @@ def operator_case(
     *,
     result: int = 0,
     has_majority: bool = True,
+    repeats_exactly: bool = False,
     with_tensors: bool = True,
 ) -> Case:
     """Copies at once what it keeps, since the pass goes on with these tensors."""
@@ -98,6 +103,7 @@ def operator_case(
         result=result,
         has_majority=has_majority,
         fp32_precision=fp32_precision(wrong.device),
+        repeats_exactly=repeats_exactly,
     )
     record = Record(kind="operator", call=call, differences=differences)
     return Case(record, _with_results(tensors, wrong, right) if with_tensors else {})

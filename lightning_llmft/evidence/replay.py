@@ -54,12 +54,17 @@ def replay(case: Case, device: torch.device, seconds: float) -> Finding:
         if operator.name == "_int_mm":
             right = case.tensors.get("result.right") if is_comparable and call.has_majority else None
             run_once = functools.partial(operator.overload, *arguments.values())
-            return Finding(*_repeat_exactly(run_once, right, seconds), limits)
-        with shortening_fp32(device, call.fp32_precision):
-            return Finding(*_repeat(run, case, call, seconds, is_comparable), limits)
+            finding = Finding(*_repeat_exactly(run_once, right, seconds), limits)
+        else:
+            with shortening_fp32(device, call.fp32_precision):
+                finding = Finding(*_repeat(run, case, call, seconds, is_comparable), limits)
     except (RuntimeError, IndexError, KeyError, TypeError, ValueError) as error:
         cause = next(iter(str(error).splitlines()), repr(error)).rstrip(".")
         return Finding("unknown", f"{operator.name} could not run there: {cause}", limits)
+    if finding.verdict == "good" and call.repeats_exactly and not is_comparable:
+        reason = "it repeats itself, but so may this fault, which shows only beside the right answer"
+        return Finding("unknown", f"{reason}. Replay the .safetensors file, or run `llmft screen`", limits)
+    return finding
 
 
 def _repeat(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Noise may be too rare to measure, so this much never counts: units in the last place, and a share of the scale.
 _PLACES, _SMALLEST_SHARE = 4, 1e-3
 # A few executions show little of the noise's tail.
@@ -15,12 +15,12 @@ _MARGIN = 8.0
 LARGEST_NOISE = 0.25
 
 
-def _words(tensor: Tensor) -> Tensor:
+def as_words(tensor: Tensor) -> Tensor:
     return tensor.view(_WORDS[tensor.element_size()])
 
 
 def have_same_bits(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(_words(one), _words(other))
+    return torch.equal(as_words(one), as_words(other))
 
 
 class Spread:
@@ -39,7 +39,7 @@ class Spread:
         self._type = torch.finfo(first.dtype)
         differs = torch.zeros_like(first, dtype=torch.bool)
         for other in others:
-            differs |= _words(other) != _words(first)
+            differs |= as_words(other) != as_words(first)
         places = (differs if written is None else differs & written).nonzero(as_tuple=True)
         values = torch.stack([one[places] for one in (first, *others)])
         middle = values[0] if len(values) == 2 else values.sort(dim=0).values[len(values) // 2]

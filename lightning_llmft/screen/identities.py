@@ -1,9 +1,10 @@
 """Work whose right answer is known another way. It shows a fault that repeats exactly, which no repeat can."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,13 +26,17 @@ Call = tuple[Operator, Sequence[Any], Mapping[str, Any]]
 
 
 class Claim(NamedTuple):
-    """That ``found`` is within ``allowed`` of ``expected``. ``call`` gave ``found``, if one operator did."""
+    """That ``found`` is within ``allowed`` of ``expected``.
+
+    If one operator gave ``found``, ``call`` is that, and ``exact`` works its result out on the host.
+    """
 
     name: str
     found: Tensor
     expected: Tensor
     allowed: Tensor | float = 0.0
     call: Call | None = None
+    exact: Callable[[], np.ndarray] | None = None
 
 
 def first_broken(claims: Sequence[Claim], format: Format) -> Finding | None:
@@ -42,7 +47,7 @@ def first_broken(claims: Sequence[Claim], format: Format) -> Finding | None:
     for claim, count in zip(claims, torch.stack([(~one).sum() for one in within]).tolist(), strict=True):
         if count:
             text = f"{claim.name} ({format.name}, {shape_of(claim.found)}) was wrong in {counted(count, 'element')}"
-            call = claim.call and WrongCall(*claim.call, claim.found, claim.expected.to(claim.found.dtype))
+            call = claim.call and WrongCall(*claim.call, claim.found, claim.expected, exact=claim.exact)
             return Finding("identity", text, call)
     return None
 
@@ -62,6 +67,10 @@ def _calls() -> Iterator[list[Call]]:
         stop()
 
 
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().float().numpy()
+
+
 def exact_product(inputs: Inputs) -> list[Claim]:
     """Each row of the weight has a few small integers, so integer arithmetic gives the answer without a product."""
     format, tokens, width = inputs.format, inputs.sizes.tokens, inputs.sizes.width
@@ -75,7 +84,8 @@ def exact_product(inputs: Inputs) -> list[Claim]:
     with _calls() as calls:
         found = format.product(left, right)
     expected = (hidden[:, places] * factors).sum(-1, dtype=torch.int16)
-    return [Claim("a product of small integers", found, expected, call=calls[-1])]
+    claim = Claim("a product of small integers", found, expected, call=calls[-1])
+    return [claim._replace(exact=lambda: _array(left) @ _array(right).T)]
 
 
 def exact_sums(inputs: Inputs) -> list[Claim]:
@@ -87,8 +97,8 @@ def exact_sums(inputs: Inputs) -> list[Claim]:
         reduced = values.sum(0)
         scattered = torch.zeros_like(reduced).index_add(0, places, values.flatten(0, 1))
     return [
-        Claim("a sum of small integers", reduced, expected, call=calls[0]),
-        Claim("a scatter of small integers", scattered, expected, call=calls[-1]),
+        Claim("a sum of small integers", reduced, expected, call=calls[0], exact=lambda: _array(values).sum(0)),
+        Claim("a scatter of small integers", scattered, expected, call=calls[-1], exact=lambda: _array(values).sum(0)),
     ]
 
 

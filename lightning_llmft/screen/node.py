@@ -47,7 +47,9 @@ def choose_devices(request: Request, inventory: dict[str, Any]) -> tuple[list[De
         expected = Expectation(0, "--device") if request.devices else expected_gpus()
     problems = []
     if len(gpus) < expected.gpus:
-        problems.append(f"{counted(len(gpus), 'GPU')} visible, but {expected.source} implies {expected.gpus}{cause}")
+        hint = " (on part of a node, pass --expect)" * (bool(gpus) and expected.source in ("the PCI bus", "/dev"))
+        visible = f"{counted(len(gpus), 'GPU')} visible"
+        problems.append(f"{visible}, but {expected.source} implies {expected.gpus}{cause}{hint}")
     names = request.devices or list(gpus) or ([] if problems else ["cpu"])
     absent = [name for name in names if name.startswith("cuda") and name not in gpus]
     problems += [f"{name} is not visible{cause}" for name in absent]

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lightning_llmft.measure.round_off import Spread
+from lightning_llmft.measure.round_off import Spread, as_words
 from lightning_llmft.pytorch.operators import Operator, intercept
 from lightning_llmft.screen.findings import Finding, WrongCall, shape_of
 from lightning_llmft.screen.formats import Format
@@ -25,7 +25,6 @@ _EXECUTIONS = {"product": 16, "attention": 16, "other": 4}
 # Of an operator in another format than the one under test: the fewest that have a majority.
 _FEWEST = 3
 _MOST_BYTES_PENDING = 2**30
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NARROW_TYPES = (torch.float8_e4m3fn, torch.int8, torch.int16, torch.int32)
 _ODD_MULTIPLIER = 0x2545F491
 
@@ -99,7 +98,7 @@ class Repeats:
             runs.append(_results(operator, execute(*own, **kwargs), own, kwargs))
         if is_tested:
             self.executions[operator.family] += len(runs)
-        words = [torch.stack([_words(one) for one in ones]) for ones in zip(*runs, strict=True)]
+        words = [torch.stack([as_words(one) for one in ones]) for ones in zip(*runs, strict=True)]
         stacks = [stack.view(result.dtype) for stack, result in zip(words, first, strict=True)]
         self._pending.append(_Pending(operator, before, kwargs, stacks, [(one[1:] != one[0]).any() for one in words]))
         self._pending_bytes += sum(one.nbytes for one in stacks)
@@ -136,10 +135,6 @@ class Repeats:
             self.doubt = Finding("repeat", text)
 
 
-def _words(tensor: Tensor) -> Tensor:
-    return tensor.view(_WORDS[tensor.element_size()])
-
-
 def _results(operator: Operator, output: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Also integers and bytes, which the checks in training leave out."""
     if isinstance(output, Tensor) and output.dtype in _NARROW_TYPES:
@@ -157,7 +152,7 @@ def _checksum(words: Tensor) -> Tensor:
 def _wrong_elements(stack: Tensor, may_be_noisy: bool) -> int:
     """Only the two extremes of each element are compared. From more, ``Spread`` would measure a noise and allow it."""
     if not stack.is_floating_point() or stack.element_size() == 1:
-        return int((_words(stack) != _words(stack)[0]).any(0).sum())
+        return int((as_words(stack) != as_words(stack)[0]).any(0).sum())
     least, most = stack.detach().nan_to_num(math.inf, math.inf, -math.inf).aminmax(dim=0)
     spread = Spread([least, most])
     if may_be_noisy:
@@ -168,7 +163,7 @@ def _wrong_elements(stack: Tensor, may_be_noisy: bool) -> int:
 def _wrong_call(call: _Pending, result: int) -> WrongCall:
     """With the execution that is furthest from the majority."""
     stack = call.stacks[result]
-    words = _words(stack).reshape(len(stack), -1)
+    words = as_words(stack).reshape(len(stack), -1)
     differs = (words != words[0]).any(0)
     values, right = words[:, differs], words[0].clone()
     right[differs] = middle = values.sort(dim=0).values[len(stack) // 2]

@@ -72,7 +72,12 @@ def _leave_evidence(proof: Finding, device: torch.device, format: Format, order:
     case = Case(Record(kind="other"), {})
     if call := proof.call:
         with suppress(RuntimeError, MemoryError), format.in_use():  # the file then has the description alone
-            case = operator_case(*call[:5], result=call.result, has_majority=call.has_majority)
+            right = torch.from_numpy(call.exact()).to(call.wrong) if call.exact else call.right
+            if not (call.exact and torch.equal(call.wrong, right)):
+                facts = {"has_majority": call.has_majority, "repeats_exactly": proof.check == "identity"}
+                case = operator_case(
+                    call.operator, call.args, call.kwargs, call.wrong, right, result=call.result, **facts
+                )
     place = {"host": socket.gethostname(), "device": name_of(device), "platform": platform_of(device)}
     case = case.described(summary=f"llmft screen: {proof.text}", drill=bool(order.drill), **place)
     try:

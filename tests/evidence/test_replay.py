@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import socket
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -218,3 +219,11 @@ def test_what_cannot_be_replayed_is_unknown_and_says_why(saved, change, cause, c
 @pytest.mark.parametrize("flags", [["--device", "cuda:99"], ["--seconds", "0"], ["--seconds", str(math.nan)]])
 def test_wrong_flags(saved, flags):
     assert main(["replay", str(saved), *flags]) == 2
+
+
+def test_a_gpu_that_is_gone_is_not_replaced_by_its_neighbour(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("lightning_llmft.cli.replay.name_of", lambda _: "GPU-neighbour")
+    case = product_case()[0].described(host=socket.gethostname(), device="GPU-lost")
+    assert main(["replay", str(files.write(case, Path("found"), "lost"))]) == 2
+    assert "does not see GPU-lost" in capsys.readouterr().err
