@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+# Against one device. One or two may be cosmic rays.
+PROOFS_TO_EXCLUDE = 3
+
 
 class Verdict(StrEnum):
     """What re-execution showed."""

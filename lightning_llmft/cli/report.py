@@ -24,12 +24,14 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--out", metavar="FILE", help=f"the page to write (default: {_NAME}, beside the run's logs)")
     arguments = parser.parse_args(argv)
     report, page = write_report(user_path(arguments.run), user_path(arguments.out) if arguments.out else None)
-    trust, hardware = report.trust, report.hardware
-    print(f"Can this model be trusted? {trust.headline}. {trust.summary}")
-    for reason in trust.reasons[:3]:
-        if reason.concern != Concern.NONE:
-            print(f"  {reason.text}")
-    print(f"Which device should go? {hardware.headline}. {hardware.summary}")
+    for question, answer in (
+        ("Can this model be trusted?", report.trust),
+        ("Which device should go?", report.hardware),
+    ):
+        print(f"{question} {answer.headline}. {answer.summary}")
+        for reason in answer.reasons[:3]:
+            if reason.concern != Concern.NONE:
+                print(f"  {reason.text}")
     for line in filter(None, (report.drill, *report.notes)):
         print(line)
     print(f"Report: {printable(str(page))}")

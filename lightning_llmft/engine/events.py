@@ -30,6 +30,7 @@ class Start(Event):
     drill: bool
     places: list[dict[str, str]]
     platform: dict[str, str | None]
+    watched: int
 
 
 @dataclass(frozen=True)

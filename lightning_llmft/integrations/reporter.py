@@ -1,12 +1,14 @@
 """Carries what the engine finds to the callbacks' lists, the loggers, the event log and the terminal."""
 
 import logging
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -101,6 +103,8 @@ class Reporter(FeatureReporter):
         self._last_shown: dict[str, int] = {}
         self._has_logger_failed = False
         self._progress = ProgressLog(self.event)
+        # Training may begin within an `except`, to try a smaller batch, say.
+        self._earlier_error = sys.exception()
 
     def features(self, step: int, features: Features, alarm: Alarm | None) -> None:
         super().features(step, features, alarm)
@@ -188,7 +192,11 @@ class Reporter(FeatureReporter):
     def finish(self) -> None:
         counts = self._detector._counts
         self._progress.finish()
-        self._log.write("end", **{name.removeprefix("llmft/"): value for name, value in self._metrics().items()})
+        fields: dict[str, Any] = {name.removeprefix("llmft/"): value for name, value in self._metrics().items()}
+        if (error := sys.exception()) is not None and error is not self._earlier_error:
+            first_line = str(error).strip().partition("\n")[0][:300]
+            fields["error"] = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+        self._log.write("end", **fields)
         self._write_metrics()
         if not (self._detector.verbose and self._speaks):
             return

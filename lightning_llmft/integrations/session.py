@@ -112,7 +112,7 @@ class Session:
         between_steps = BetweenSteps(loop, sink, verifier, consensus)
         engine = Engine(loop, sink, probes, verifier, health, monitor, consensus, between_steps, policy, updates)
         exits.callback(engine.close)
-        sink.event(self._start_event(policy, verifier.coverage, is_drill))
+        sink.event(self._start_event(policy, verifier.coverage, is_drill, detector._counts["steps"] if detector else 0))
         exits.callback(sink.finish)
         loop.attach(engine, exits)
         if detector:
@@ -178,7 +178,7 @@ class Session:
             CrossRankCheck(loop, sink, log, python_state, executor, tolerance),
         )
 
-    def _start_event(self, policy: AlarmPolicy, coverage: str, is_drill: bool) -> Start:
+    def _start_event(self, policy: AlarmPolicy, coverage: str, is_drill: bool, watched: int) -> Start:
         loop, outputs, (notice, size) = self._loop, self._probes.outputs, self._recovery_notice
         gradients, ranks = trained_weights(loop), loop.collectives.size
         message = (
@@ -195,7 +195,7 @@ class Session:
         if bound := self._sampling.bound:
             message += " That leaves out compiled functions, and kernels that bypass PyTorch's dispatcher."
         places = [place._asdict() for place in loop.collectives.places()]
-        where = is_drill, places, platform_of(loop.collectives.device)
+        where = is_drill, places, platform_of(loop.collectives.device), watched
         return Start(
             gradients, len(outputs.names), policy.recovers, size, ranks, bound, *where, message=f"{message} {notice}"
         )

@@ -11,13 +11,11 @@ from typing import Any
 from lightning_llmft.errors import ConfigurationError, LLMFTWarning
 from lightning_llmft.files.jsonl import JsonLinesWriter
 from lightning_llmft.pytorch.collectives import Collectives, Place
-from lightning_llmft.records import Grade, Incident, Verdict
+from lightning_llmft.records import PROOFS_TO_EXCLUDE, Grade, Incident, Verdict
 from lightning_llmft.text import listed
 
 STRIKE_LOG_VERSION = 1
 STRIKE_LOG_NAME = "llmft-strikes.jsonl"
-# One or two may be cosmic rays.
-PROOFS_TO_EXCLUDE = 3
 
 
 class Strikes:

@@ -55,6 +55,9 @@ def grade(evidence: Evidence) -> Grade:
     """Whole steps that differ give only suspicion, since a recipe with state out of sight looks the same."""
     if decide(evidence)[0] == Verdict.REPRODUCIBLE:
         return Grade.NONE
+    # A stuck bit comes back after each rollback, but so does a write by the recipe.
+    if evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW and not evidence.others_disagree:
+        return Grade.SUSPICION
     return Grade.PROOF if evidence.is_proof or evidence.others_disagree or _stays_wrong(evidence) else Grade.SUSPICION
 
 

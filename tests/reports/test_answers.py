@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.report import write_run
@@ -15,7 +15,6 @@ from lightning_llmft import DualRecovery, FaultDetector, FaultInjector
 from lightning_llmft.cli.main import main
 from lightning_llmft.integrations.reporter import EVENT_LOG_VERSION
 from lightning_llmft.recovery import strikes
-from lightning_llmft.reports.run import devices
 from lightning_llmft.reports.run.records import NEWEST_VERSION
 from tests.reports.runs import LOG, Page, as_real, records, save, train
 from tests.support import weight_fault
@@ -64,8 +63,7 @@ def test_the_report_imports_no_framework(runs):
     assert "jinja2" in modules and not {"torch", "lightning", "matplotlib"} & set(modules)
 
 
-def test_the_rules_and_versions_are_the_writers():
-    assert devices.PROOFS_TO_EXCLUDE == strikes.PROOFS_TO_EXCLUDE
+def test_the_versions_are_the_writers():
     assert NEWEST_VERSION == EVENT_LOG_VERSION == strikes.STRIKE_LOG_VERSION
 
 
@@ -75,7 +73,7 @@ def test_the_rules_and_versions_are_the_writers():
     [
         ("repaired", "Yes", False, "1 proven and 1 suspected faults"),
         ("bad device", "Yes", True, "3 proven faults"),
-        ("stuck", f"{STOPPED}, with reservations", True, "1 proven fault, persistent"),
+        ("stuck", f"{STOPPED}, with reservations", True, "1 suspected fault, persistent"),
     ],
 )
 def test_real_faults_count_once_against_their_device(runs, name, trust, goes, tally, has_strike_log):
@@ -86,7 +84,8 @@ def test_real_faults_count_once_against_their_device(runs, name, trust, goes, ta
     assert page.answers == (trust, f"{host}, rank 0" if goes else "None yet")
     assert place in page["hardware"] and tally in page["hardware"] and tally in page["devices"]
     [letter] = page.letters
-    assert ("take it out of service" in " ".join(letter.split())) == goes and place in letter
+    assert ("take it out of service" in " ".join(letter.split())) == (name == "bad device") and place in letter
+    assert ("your own code is not ruled out" in page["hardware"]) == (name == "stuck")
     assert not any(secret in letter for secret in ("blocks.", "mlp", "×", "real/", "DRILL", str(runs)))
 
 
@@ -147,7 +146,38 @@ def test_a_restart_from_after_it_keeps_it_and_a_new_beginning_does_not():
     assert Page("job").headline("trust") == "No"
     launch([DualRecovery()], 2)
     page = Page("job")
-    assert page.headline("trust") == "Yes" and "here: 2, of which 1 had a fault that was not repaired" in page["notes"]
+    assert page.headline("trust") == "Yes" and "2 other launches here, of which 1 had a fault" in page["notes"]
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Be aware that")
+def test_unprotected_steps_after_a_kill_leave_doubt():
+    launch([DualRecovery()], 2)
+    log = Path("job/lightning_logs/version_0", LOG)
+    save(log, [row for row in records(log) if row["event"] not in ("progress", "end")])
+    launch([DualRecovery()], 4, ckpt_path="saved/step=2.ckpt")
+    assert Page("job").headline("trust") == "Yes"
+    shutil.rmtree("job/lightning_logs/version_1")
+    launch([], 6, ckpt_path="saved/step=2.ckpt")
+    launch([DualRecovery()], 8, ckpt_path="saved/step=6.ckpt")
+    page = Page("job")
+    assert page.headline("trust") == "Yes, with reservations" and "step 6, from which" in page["trust"]
+
+
+class Crash(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3:
+            raise RuntimeError("uncorrectable ECC error\nand more")
+
+
+def test_a_run_that_raised_is_not_taken_for_a_finished_one():
+    try:
+        train("crashed", [DualRecovery(), Crash()], 6)
+    except RuntimeError:
+        train("retried", [DualRecovery()], 6)
+    page = Page("crashed")
+    assert page.headline("trust") == "Yes up to step 3"
+    assert page["notes"].endswith("At step 3 it raised RuntimeError: uncorrectable ECC error")
+    assert Page("retried").headline("trust") == "Yes"
 
 
 def test_a_restart_from_a_checkpoint_that_proved_wrong_leaves_doubt():

@@ -8,8 +8,8 @@ from itertools import accumulate
 from math import isfinite
 from typing import NamedTuple
 
-from lightning_llmft.records import Action, Verdict
-from lightning_llmft.reports.run.devices import PROOFS_TO_EXCLUDE, Device, faults_of
+from lightning_llmft.records import PROOFS_TO_EXCLUDE, Action, Verdict
+from lightning_llmft.reports.run.devices import Device, faults_of
 from lightning_llmft.reports.run.history import History, Part
 from lightning_llmft.reports.run.launches import Happening, Launch
 from lightning_llmft.text import counted, listed
@@ -53,7 +53,8 @@ def trust(history: History, now: float) -> Answer:
         return Answer(Concern.DOUBT, headline, f"The run was stopped. Resume from {newest.stop.checkpoint}.", reasons)
     if newest.last_step == history.first_step:
         return Answer(Concern.DOUBT, "Too early to say", "The log holds no finished step.", reasons)
-    reach = "" if newest.has_ended else " so far" if newest.is_live(now) else f" up to step {newest.last_step:,}"
+    reach = " so far" if newest.is_live(now) else f" up to step {newest.last_step:,}"
+    reach *= bool(newest.error or not newest.has_ended)
     return Answer(concern, f"Yes{reach}" + ", with reservations" * (concern == Concern.DOUBT), summary, reasons)
 
 
@@ -191,6 +192,13 @@ def _about_logs(history: History) -> Iterator[Reason]:
             f"The run was resumed at step {first.first_step:,}, and the steps before are in no log here. If they were "
             "protected, report on the folder that holds all of its restarts.",
         )
+    for launch, _ in history.lineage[1:]:
+        if launch.watched == 0:
+            yield Reason(
+                Concern.DOUBT,
+                f"The checkpoint of step {launch.first_step:,}, from which the run was resumed, was saved without "
+                "protection. Some steps before it were not watched.",
+            )
     used = {part.launch.log for part in history.lineage}
     for log in history.logs:
         if log.damaged and log.path in used:
@@ -231,7 +239,10 @@ def hardware(history: History, devices: list[Device]) -> Answer:
         worst, hosts = leaving[0], listed(dict.fromkeys(device.place.host for device in leaving), 8)
         headline = worst.place.host + ("" if worst.rank is None else f", rank {worst.rank}")
         headline += f", and {len(leaving) - 1:,} more" if leaving[1:] else ""
-        summary = f"On {worst.place} had {worst.tally}. Keep jobs away from {hosts}."
+        summary = f"The record of {worst.place} has {worst.tally}. Keep jobs away from {hosts}."
+        if worst.is_unproven:
+            text = "Nothing is proven, so your own code is not ruled out. Read the incidents, and run llmft screen."
+            reasons.insert(0, Reason(Concern.DOUBT, text))
         return Answer(Concern.GRAVE, headline, summary, reasons)
     if watched:
         rule = (

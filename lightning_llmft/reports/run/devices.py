@@ -3,13 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lightning_llmft.records import Grade, Verdict
+from lightning_llmft.records import PROOFS_TO_EXCLUDE, Grade, Verdict
 from lightning_llmft.reports.run.history import History
 from lightning_llmft.reports.run.launches import EvidenceFile, Happening, Launch, Place
 from lightning_llmft.reports.run.records import Record
-
-# As in recovery.strikes, which imports PyTorch.
-PROOFS_TO_EXCLUDE = 3
 
 
 @dataclass
@@ -29,6 +26,10 @@ class Device:
     @property
     def is_persistent(self) -> bool:
         return any(fault.verdict == Verdict.PERSISTENT for fault in self.faults)
+
+    @property
+    def is_unproven(self) -> bool:
+        return self.graded(Grade.SUSPICION) == len(self.faults)
 
     @property
     def should_go(self) -> bool:

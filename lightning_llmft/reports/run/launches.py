@@ -103,6 +103,8 @@ class EvidenceFile(NamedTuple):
 class Launch:
     """Attributes:
     last_step: How far it is known to have come.
+    watched: The protected steps that its checkpoint had on record.
+    error: The exception that it ended with.
     alarms: The severe ones that got no verdict.
     spikes: Alarms' reasons, with their step and size, for the ranks whose sizes the log does not hold.
     undone: For each loss, whether a rollback has replaced its step.
@@ -124,6 +126,7 @@ class Launch:
         # Release 0.2.0 had no operator checks, and so no bound.
         self.is_legacy = self.has_start and "bound" not in start.fields
         self.bound, self.ranks = start.count("bound"), start.count("ranks") or 1
+        self.watched, self.error = start.count("watched"), ""
         self.places = [_place(Record(one)) for one in start.items("places")]
         self.platform = _platform(start)
         self.incidents: list[Happening] = []
@@ -187,7 +190,7 @@ class Launch:
         elif event == "recovery_off":
             self.recovery_off = Notice(event, step, record.text("cause"))
         elif event == "end":
-            self.has_ended = True
+            self.has_ended, self.error = True, record.text("error")
             if self.seconds is None and not self.first_step:  # the count goes on from a checkpoint's
                 self.seconds = record.seconds("seconds")
         elif event in _WARNINGS:

@@ -36,7 +36,7 @@ class Report:
         if launch.stop:
             return "stopped"
         if launch.has_ended:
-            return "ended"
+            return "broke off" if launch.error else "ended"
         return "running" if launch is self.history.newest and launch.is_live(self.now) else "killed or hung"
 
     def share_of(self, launch: Launch) -> str:
@@ -51,6 +51,8 @@ class Report:
         last_sign = f"{duration(self.now - newest.last_seen)} before this report, at step {newest.last_step:,}"
         if self.state_of(newest) == "running":
             notes.append(f"The run seems to be going on: it last wrote to its log {last_sign}.")
+        elif newest.error and not newest.stop:
+            notes.append(f"The run did not finish. At step {newest.last_step:,} it raised {newest.error}")
         elif not (newest.has_ended or newest.stop):
             notes.append(f"The log has no end, and was last written {last_sign}. The run was killed, or it hangs.")
             if newest.is_legacy:
@@ -61,7 +63,7 @@ class Report:
             spoilt = sum(any(not fault.is_repaired for fault in faults_of(launch)) for launch in others)
             notes.append(
                 f"This is about the newest model, in {history.relative(newest.log)}. Unless you loaded their weights "
-                f"yourself, it owes nothing to the other launches here: {len(others):,}"
+                f"yourself, it owes nothing to the {len(others):,} other launch{'es' * bool(others[1:])} here"
                 + (f", of which {spoilt:,} had a fault that was not repaired" if spoilt else "")
                 + ". Their faults count only for the devices."
             )

@@ -34,7 +34,7 @@ _OPERATOR = re.compile(
 def letter(device: Device) -> str:
     lines = ["DRILL: these faults were injected on purpose. Do not send this.", ""] * device.is_drill
     lines += [f"Subject: Silent data corruption on {device.place}", ""]
-    request = "take it out of service and replace it" if device.should_go else "test it"
+    request = "take it out of service and replace it" if device.should_go and not device.is_unproven else "test it"
     lines += _paragraph(
         f"During training, this device computed or stored wrong values without reporting an error: {device.tally}. "
         f"Please {request}."
