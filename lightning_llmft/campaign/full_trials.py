@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_llmft import DualRecovery, FaultInjector
 from lightning_llmft.campaign.digest import digest
 from lightning_llmft.campaign.outcomes import Band, Course
+from lightning_llmft.campaign.protection import protection
 from lightning_llmft.campaign.trial_runner import Fork, TrialRunner
 from lightning_llmft.campaign.trials import Trial, flip_columns
 from lightning_llmft.errors import ConfigurationError, UnrecoverableFault
@@ -26,11 +27,14 @@ class _Follower(Callback):
 
     Args:
         twin: Stop once the state is this run's. Not for a fault that may strike again.
+        struck_at: The step before whose end that state means nothing.
         stop_if_non_finite: Not under protection, which may yet repair that.
     """
 
-    def __init__(self, start: int, horizon: int, twin: Course | None = None, stop_if_non_finite: bool = False) -> None:
-        self._start, self._horizon = start, horizon
+    def __init__(
+        self, start: int, horizon: int, twin: Course | None = None, struck_at: int = 0, stop_if_non_finite: bool = False
+    ) -> None:
+        self._start, self._horizon, self._struck_at = start, horizon, struck_at
         self._twin, self._stop_if_non_finite = twin, stop_if_non_finite
         self._window: list[Tensor] = []
         self._halfway: dict[str, Tensor] = {}
@@ -64,7 +68,7 @@ class _Follower(Callback):
             self._halfway = {name: weight.to("cpu", copy=True) for name, weight in _trained(pl_module).items()}
         if done == self._horizon:
             course.movement = _movement(self._halfway, _trained(pl_module))
-        healed = done > 0 and self._twin is not None and self.matches(self._twin, done)
+        healed = self.step > self._struck_at and self._twin is not None and self.matches(self._twin, done)
         trainer.should_stop |= done == self._horizon or healed or (self._stop_if_non_finite and not course.finite)
 
     def matches(self, twin: Course, done: int) -> bool:
@@ -103,12 +107,14 @@ def reference(runner: TrialRunner, precision: str, phase: int, number: int, fork
 
 def full_trial(runner: TrialRunner, trial: Trial, fork: Fork | None, band: Band, *, protected: bool) -> dict[str, Any]:
     module, twin = runner.module(), band.twin
-    follower = _Follower(trial.step, runner.plan.horizon, twin if trial.kind == "transient" else None, not protected)
+    follower = _Follower(
+        trial.phase, runner.plan.horizon, twin if trial.strikes_once else None, trial.step, not protected
+    )
     injector = FaultInjector([trial.fault()], seed=trial.seed)
-    protection = runner.protection(follower) if protected else []
+    guards = protection(runner.plan.protection, follower) if protected else []
     course, outcome, identical = follower.course, None, False
     try:
-        runner.fit(module, trial.precision, [injector, *protection, follower], fork)
+        runner.fit(module, trial.precision, [injector, *guards, follower], fork)
     except UnrecoverableFault:
         outcome = "stopped"
     except Exception as error:
@@ -132,5 +138,5 @@ def full_trial(runner: TrialRunner, trial: Trial, fork: Fork | None, band: Band,
     }
     if not protected:
         return flip_columns(injector.flips) | {"clean_held_out": twin.held_out} | columns
-    incidents = next(callback.incidents for callback in protection if isinstance(callback, DualRecovery))
+    incidents = [incident for guard in guards if isinstance(guard, DualRecovery) for incident in guard.incidents]
     return columns | {"verdicts": [incident.verdict.value for incident in incidents]}

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_llmft import FeatureExtractor
-from lightning_llmft.campaign.trial_runner import quiet_detector
+from lightning_llmft.campaign.protection import quiet_detector
 from lightning_llmft.detection.features import Features
 from lightning_llmft.engine.monitor import Attempt
 from lightning_llmft.engine.policy import ReportOnly

@@ -7,11 +7,25 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OUTCOMES = ("masked", "spike", "slow_degradation", "sharp_degradation", "latent_damage", "divergence")
-# `stopped` is DualRecovery's doing; `unmeasured` is a step trial whose clean gradient is zero or not finite.
+# `stopped` is protection's doing; `unmeasured` is a step trial whose clean gradient is zero or not finite.
 NO_OUTCOME = ("stopped", "crashed", "timed_out", "unmeasured")
 # A fault that brings its run down is not masked either.
 NOT_MASKED = (*OUTCOMES[1:], "crashed", "timed_out")
 HARMFUL = 0.1
+MEANINGS = {
+    "masked": "The run has the clean run's bits, or stays as close to it as runs with other seeds do.",
+    "spike": "The loss rose beyond that band, and came back.",
+    "slow_degradation": "The loss drifted above the band, and ended there.",
+    "sharp_degradation": "The loss jumped above the band, and ended there.",
+    "latent_damage": "The loss ended within the band, but the held-out metric is worse or a tensor stopped learning.",
+    "divergence": "The weights or the metric are not finite, or the loss ended ten times as high, or twice and rising.",
+    "stopped": "Protection stopped the run, and named the cause.",
+    "crashed": "The trial raised an error, or its process died.",
+    "timed_out": "The trial passed its time limit.",
+    "harmless": f"The gradient moved by less than {HARMFUL:.0%} of its norm.",
+    "harmful": "It moved by more, or is not finite.",
+    "unmeasured": "The clean gradient was zero or not finite.",
+}
 
 _SIGMAS = 3.0
 # As a share of the clean value, for recipes in which seeds make no difference.

@@ -11,14 +11,24 @@ from pydantic_core import PydanticUseDefault
 
 from lightning_llmft.arguments import not_among, suggestion
 from lightning_llmft.errors import ConfigurationError
-from lightning_llmft.faults.fault import CAMPAIGN_SITES, CORRUPTIONS, KINDS, MOST_BITS, REGIONS
+from lightning_llmft.faults.fault import (
+    CAMPAIGN_SITES,
+    CORRUPTIONS,
+    KINDS,
+    MODULE_SITES,
+    MOST_BITS,
+    PARAMETER_SITES,
+    REGIONS,
+)
 from lightning_llmft.pytorch.bits import BIT_FIELDS
 
 PLAN_VERSION = 1
 METRIC = "val_loss"
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "64-true")
-# A step trial ends before the update, so it cannot show what the other sites do.
-STEP_SITES = ("activation", "activation_grad", "weight_grad", "weight")
+# A step trial ends before the update, and has no earlier pass from which to draw an operator.
+STEP_SITES = ("activation", "activation_grad", "weight_grad", "weight", "matmul")
+# They belong to no layer.
+WHOLE_MODEL_SITES = ("loss", "operator")
 # Step trials strike in this many steps from each phase on, and so meet different batches.
 STEP_SPREAD = 10
 
@@ -103,10 +113,11 @@ Choices = Annotated[list[tuple[_Value, _Weight]], Field(min_length=1), BeforeVal
 # `class_path` and `init_args`, as LightningCLI has them.
 Spec = Annotated[dict[str, Any], BeforeValidator(_spec)]
 _Bit = Annotated[_Natural, Field(le=63), _one_of(BIT_FIELDS, unless=lambda value: not isinstance(value, str))]
+_Rate = Annotated[_Positive, Field(le=1), _one_of(("once",), unless=lambda value: not isinstance(value, str))]
 
 
 class FaultSpace(_Section, frozen=True):
-    sites: Choices[Annotated[str, _one_of(CAMPAIGN_SITES)]] = [(site, 1) for site in CAMPAIGN_SITES if site != "loss"]
+    sites: Choices[Annotated[str, _one_of(CAMPAIGN_SITES)]] = _weighted([*MODULE_SITES, *PARAMETER_SITES])
     modules: _Names = []
     bits: Choices[_Bit] = _weighted("any")
     bit_counts: Choices[Annotated[_Count, Field(le=MOST_BITS)]] = [(1, 1)]
@@ -114,6 +125,7 @@ class FaultSpace(_Section, frozen=True):
     regions: Choices[Annotated[str, _one_of(REGIONS)]] = [("element", 1)]
     corruptions: Choices[Annotated[str, _one_of(CORRUPTIONS, unless=_is_import_path)]] = [("flip", 1)]
     kinds: Choices[Annotated[str, _one_of(KINDS)]] = [("transient", 1)]
+    rates: Choices[_Rate] = _weighted("once")
     phases: Choices[_Natural] = [(30, 1)]
     precisions: Choices[Annotated[str, _one_of(PRECISIONS)]] = [("32-true", 1)]
 
@@ -130,12 +142,19 @@ class TrainerOptions(_Section, frozen=True):
 
 
 class ProtectionOptions(_Section, frozen=True):
-    """``DualRecovery`` checks the values."""
+    """The callbacks check the values that they get."""
 
+    recovery: StrictBool | None = None
+    check_matmuls: StrictBool | None = None
+    check_operators: StrictBool | None = None
+    false_alarm_rate: Any = None
+    model: Any = None
+    self_updating: Any = None
     audit_every: Any = None
     max_host_gb: Any = None
     max_skips: Any = None
     observers: Any = None
+    probation: Any = None
     snapshot_dir: Any = None
     snapshot_every: Any = None
     track: Any = None
@@ -177,7 +196,8 @@ class Plan(_Section, frozen=True):
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
         """Of a plan that was checked before. A missing key raises ``KeyError``."""
         known = {key: fields[key] for key in cls().to_json()}
-        known["faults"] = FaultSpace.model_construct(**{key: known["faults"][key] for key in FaultSpace.model_fields})
+        faults = {"rates": [["once", 1]]} | known["faults"]  # release 0.2.0 had none
+        known["faults"] = FaultSpace.model_construct(**{key: faults[key] for key in FaultSpace.model_fields})
         return cls.model_construct(**known)
 
     @property

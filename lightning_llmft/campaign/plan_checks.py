@@ -108,7 +108,9 @@ def _without(given: dict[Any, Any], wrong: list[tuple[Any, ...]]) -> dict[Any, A
 
 def _conflicts(plan: Plan) -> Iterator[str]:
     if plan.step_trials and set(STEP_SITES).isdisjoint(values_of(plan.faults.sites)):
-        yield f"`step_trials` needs one of the sites {', '.join(STEP_SITES)}; the others act after the gradient"
+        yield f"`step_trials` needs one of the sites {', '.join(STEP_SITES)}; the others need a full trial"
+    if values_of(plan.faults.rates) != ["once"] and "operator" not in values_of(plan.faults.sites):
+        yield "`faults.rates` applies only to the site operator, which `faults.sites` does not have"
     width = min(16 if "16" in precision else int(precision[:2]) for precision in values_of(plan.faults.precisions))
     for bit in values_of(plan.faults.bits):
         if isinstance(bit, int) and bit >= width:
@@ -133,7 +135,7 @@ def import_problems(plan: Plan) -> Iterator[str]:
         yield from _call_problems("metric", plan.metric)
     if plan.protection:
         try:
-            resolve("lightning_llmft.DualRecovery")(**plan.protection)
+            resolve("lightning_llmft.campaign.protection.protection")(plan.protection)
         except ConfigurationError as error:
             yield f"`protection`: {error}"
 

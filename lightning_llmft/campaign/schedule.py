@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from lightning_llmft.campaign.plan import Plan, values_of
+from lightning_llmft.campaign.plan import WHOLE_MODEL_SITES, Plan, values_of
 from lightning_llmft.campaign.pool import Job, Result
 from lightning_llmft.campaign.trials import PROTECTED, Target, Trials
 from lightning_llmft.text import byte_size, counted, duration, printable
@@ -70,9 +70,9 @@ def print_estimate(console: Console, plan: Plan, survey: dict[str, Any], workers
     numbers = (Column(name, justify="right") for name in ("parameters", "share"))
     table = Table(Column("target", overflow="fold"), *numbers, "sites")
     for target in targets:
-        offered = [site for site in sites if site != "loss" and target.offers(site)]
+        offered = [site for site in sites if site not in WHOLE_MODEL_SITES and target.offers(site)]
         share = f"{target.size / max(survey['parameters'], 1):.2%}"
-        described = "all" if len(offered) == len(set(sites) - {"loss"}) else ", ".join(offered) or "none"
+        described = "all" if len(offered) == len(set(sites) - {*WHOLE_MODEL_SITES}) else ", ".join(offered) or "none"
         table.add_row(printable(target.name), f"{target.size:,}", share, described)
     console.print(table)
     covered = sum(target.size for target in targets) / max(survey["parameters"], 1)

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from lightning_llmft.arguments import file_errors, user_path
 from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units
-from lightning_llmft.campaign.outcomes import HARMFUL, NO_OUTCOME, NOT_MASKED, OUTCOMES
+from lightning_llmft.campaign.outcomes import HARMFUL, MEANINGS, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.files.documents import replace_file
@@ -25,6 +25,7 @@ _AXES = {
     "block": "block",
     "layer": "layer, over all blocks",
     "corruption": "corruption",
+    "kind": "kind of fault",
     "phase": "precision and phase",
 }
 
@@ -56,6 +57,8 @@ class Tally:
             self.outcomes["protected"][protected] += 1
             self.pairs[outcome, protected] += 1
             self.notable["repaired"] += outcome in NOT_MASKED and bool(row.get("protected_identical"))
+            if outcome in NOT_MASKED:
+                self._add_damage(row, is_missed=protected in NOT_MASKED)
         if outcome != "unmeasured":
             for axis, value in _axes(row).items():
                 self.cells[kind, axis][value, row["site"]][outcome] += 1
@@ -67,6 +70,7 @@ class Tally:
             if outcome == "harmful" and row["site"] != "weight":  # a stored weight is for checksums to find
                 self.notable["harmful in a pass"] += 1
                 self.notable["harmful alarmed"] += row["alarm"]
+                self._add_damage(row, is_missed=not row["alarm"])
             self.notable["non-finite"] += not row["finite"]
         else:
             self.notable["identical"] += row["identical"]
@@ -74,11 +78,17 @@ class Tally:
             if outcome not in self.examples or (self.examples[outcome]["identical"] and not row["identical"]):
                 self.examples[outcome] = row
 
+    def _add_damage(self, row: Row, *, is_missed: bool) -> None:
+        for axis, value in _axes(row).items():
+            if axis in _AXES:
+                self.cells[f"missed {row['trial']}", axis][value, row["site"]]["missed" if is_missed else "caught"] += 1
+
 
 def _axes(row: Row) -> dict[str, Any]:
     axes = {"site": "all", "phase": (row["precision"], row["phase"])}
     several = "" if (row["bit_count"] or 1) == 1 else f", {row['bit_count']} bits"
-    axes["corruption"] = f"{row['corruption']}{several}, {row['region']}"
+    axes["corruption"] = f"{row['corruption']}{several}" + f", {row['region']}" * (row["site"] != "operator")
+    axes["kind"] = f"in {row['rate']:.1%} of passes" if row.get("rate") else row["kind"]
     if row["module"] is not None:
         axes |= groups_of(row["module"])
     if row["bit_count"] == 1 and row.get("changed"):
@@ -194,9 +204,13 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
         columns=list(columns),
         shares=_share_table(columns, OUTCOMES),
         findings=findings,
+        meanings=MEANINGS,
         examples=[_example(folder, tally.examples[name]) for name in OUTCOMES if name in tally.examples],
         heat_maps=[
-            HeatMap(title="Outcomes at each site", rows=list(OUTCOMES), columns=sites, cells=cells),
+            HeatMap(
+                title="Outcomes at each site", rows=list(OUTCOMES), columns=sites, cells=cells, good_rows=("masked",)
+            ),
+            *_heat_maps(folder, tally, "missed full", "caught", "Damage that protection missed"),
             *_heat_maps(folder, tally, "full", "masked", "Not masked"),
         ],
     )
@@ -224,12 +238,12 @@ def _example(folder: Folder, row: dict[str, Any]) -> Example:
     band = folder.band(row["precision"], row["phase"])
     held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.4g}"
     stalled = f" Stopped learning: {listed(row['stalled'], 2)}." if row["stalled"] else ""
-    target = row.get("target") or row["module"] or "the loss"
+    target = row.get("target") or row["module"] or f"the {row['site']}"
     caption = (
         f"{row['id']}: {row['corruption']} at {row['site']} in {target}. "
         f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}"
     )
-    return Example(row["outcome"], caption, row["step"], row["losses"], band.twin.losses, band.step_width)
+    return Example(row["outcome"], caption, row["phase"], row["losses"], band.twin.losses, band.step_width)
 
 
 def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
@@ -244,14 +258,18 @@ def _step_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
         seen = Share(tally.notable["harmful alarmed"], harmful)
         findings.append(
             f"The detector raised an alarm for {seen.percent} ({seen.range}) of the {harmful:,} harmful faults in "
-            "activations and gradients."
+            "the passes."
         )
     yield Section(
         title="Step trials",
         columns=["trials"],
         shares=_share_table({"trials": outcomes}, ("harmless", "harmful")),
         findings=findings,
-        heat_maps=list(_heat_maps(folder, tally, "step", "harmless", "Harmful")),
+        meanings=MEANINGS,
+        heat_maps=[
+            *_heat_maps(folder, tally, "step", "harmless", "Harmful"),
+            *_heat_maps(folder, tally, "missed step", "caught", "Harmful without an alarm"),
+        ],
     )
 
 
@@ -263,6 +281,8 @@ def _heat_maps(folder: Folder, tally: Tally, kind: str, benign: str, label: str)
         if not (counts := tally.cells[kind, axis]):
             continue
         values = sorted({value for value, _ in counts}, key=lambda value: (places.get(value, 0), value))
+        if axis == "kind" and values == ["transient"]:
+            continue
         names = {value: "{}, step {}".format(*value) if axis == "phase" else str(value) for value in values}
         sites = [site for site in CAMPAIGN_SITES if any(site == struck for _, struck in counts)]
         cells = {

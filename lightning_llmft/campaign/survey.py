@@ -11,8 +11,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from lightning_llmft.campaign.full_trials import digest
-from lightning_llmft.campaign.plan import resolve, values_of
+from lightning_llmft.campaign.plan import WHOLE_MODEL_SITES, resolve, values_of
 from lightning_llmft.campaign.plan_checks import refusal
+from lightning_llmft.campaign.protection import protection
 from lightning_llmft.campaign.trial_runner import TrialRunner
 from lightning_llmft.campaign.trials import Target
 from lightning_llmft.errors import ConfigurationError
@@ -20,6 +21,7 @@ from lightning_llmft.faults.fault import Fault
 from lightning_llmft.faults.targets import optimizer_tensors
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.modules import is_layer, main_output, matching, plain_name
+from lightning_llmft.pytorch.products import is_product
 
 _STEPS = 4
 
@@ -27,6 +29,7 @@ _STEPS = 4
 class _Survey(Callback):
     def __init__(self) -> None:
         self.called: dict[str, bool] = {}  # whether the output needs a gradient
+        self.passes_gradient: set[str] = set()  # on to its input
         self.trained: set[int] = set()
         self.stateful: set[int] = set()
         self.seconds: list[float] = []
@@ -35,6 +38,8 @@ class _Survey(Callback):
         def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
             if (tensor := main_output(output)) is not None and tensor.numel():
                 self.called[name] = self.called.get(name, False) or tensor.requires_grad
+                if inputs and getattr(inputs[0], "requires_grad", False):
+                    self.passes_gradient.add(name)
 
         for name, module in pl_module.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -69,7 +74,8 @@ def survey(runner: TrialRunner) -> dict[str, Any]:
     for precision in dict.fromkeys(values_of(plan.faults.precisions)):
         started, module, seen = time.perf_counter(), runner.module(), _Survey()
         # Step trials repeat a step as a replay does, so they need its self-test too.
-        runner.fit(module, precision, [seen, *(runner.protection(seen) if plan.paired or plan.step_trials else ())])
+        asked = plan.protection | ({"recovery": True} if plan.step_trials else {})
+        runner.fit(module, precision, [seen, *(protection(asked, seen) if plan.paired or plan.step_trials else ())])
         if len(seen.seconds) < _STEPS:
             raise ConfigurationError(f"the recipe stopped its own fit after {len(seen.seconds)} steps")
         if not surveys:
@@ -84,7 +90,7 @@ def survey(runner: TrialRunner) -> dict[str, Any]:
         other = time.perf_counter() - started - sum(seen.seconds)
         costs[precision] = {"step": min(seen.seconds[1:]), "run": other}
     for site in values_of(plan.faults.sites):
-        if targets is not None and site != "loss" and not any(target.offers(site) for target in targets):
+        if targets is not None and site not in WHOLE_MODEL_SITES and not any(target.offers(site) for target in targets):
             cause = " (the optimizer keeps no state for them)" if site == "optimizer_state" else ""
             problems.append(
                 f"`faults.sites` has {site}, which none of the chosen layers offers{cause}; list the others"
@@ -123,6 +129,11 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
             for key, weight in module.named_parameters(recurse=False)
             if weight.is_floating_point() and weight.numel()
         }
+        products = {
+            "forward": name in seen.called,
+            "input_grad": name in seen.passes_gradient,
+            "weight_grad": name in seen.called and id(getattr(module, "weight", None)) in seen.trained,
+        }
         target = Target(
             name=name,
             size=sum(weight.numel() for weight in own.values() if id(weight) not in counted),
@@ -131,6 +142,7 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
             parameters=list(own),
             trained=[key for key, weight in own.items() if id(weight) in seen.trained],
             stateful=[key for key, weight in own.items() if id(weight) in seen.stateful],
+            products=[product for product, runs in products.items() if runs and name and is_product(module)],
         )
         counted.update(map(id, own.values()))
         if target.has_output or own:

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_llmft import DualRecovery, FaultDetector
 from lightning_llmft.arguments import suggestion
 from lightning_llmft.campaign.plan import METRIC, Plan, build
 from lightning_llmft.campaign.recipe import Feed, PlainModel, Start, seed_generators
@@ -29,11 +27,6 @@ class Fork:
 
     path: Path
     position: int
-
-
-def quiet_detector() -> FaultDetector:
-    """Without sampling, which follows the clock: a trial must give the same result each time."""
-    return FaultDetector(budget=0, verbose=False, event_log=os.devnull, evidence="none")
 
 
 class TrialRunner:
@@ -109,11 +102,6 @@ class TrialRunner:
         # One more, so that the end of the last run is not taken for the end of an epoch.
         length = self.batches.epoch_length or len(batches) + 1
         return Feed(batches, length, self.plan.seed, fork.position if fork else 0)
-
-    def protection(self, observer: Callback) -> list[Callback]:
-        options = dict(self.plan.protection)
-        options["observers"] = [*options.get("observers", ()), observer]
-        return [quiet_detector(), DualRecovery(**options)]
 
     def fit(
         self,

@@ -3,11 +3,19 @@
 import glob
 import random
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_llmft.campaign.plan import STEP_SITES, STEP_SPREAD, Choices, Plan, resolve
-from lightning_llmft.faults.fault import BIT_CORRUPTIONS, CORRUPTIONS, MODULE_SITES, Fault, Flip
+from lightning_llmft.campaign.plan import STEP_SITES, STEP_SPREAD, WHOLE_MODEL_SITES, Choices, Plan, resolve
+from lightning_llmft.faults.fault import (
+    BIT_CORRUPTIONS,
+    CORRUPTIONS,
+    MODULE_SITES,
+    PARAMETER_SITES,
+    SHAPES,
+    Fault,
+    Flip,
+)
 
 # Ends the id of a pair's second half, while it is on its way.
 PROTECTED = "+protected"
@@ -23,6 +31,7 @@ class Target:
         has_gradient: Whether the backward pass reaches that output.
         trained: Those of ``parameters`` that get a gradient.
         stateful: Those for which the optimizer keeps a tensor.
+        products: Those that it computes, if it is a linear layer.
     """
 
     name: str
@@ -32,11 +41,12 @@ class Target:
     parameters: list[str]
     trained: list[str]
     stateful: list[str]
+    products: list[str] = field(default_factory=list)
 
     def offers(self, site: str) -> bool:
         if site in MODULE_SITES:
             return self.has_output if site == "activation" else self.has_gradient
-        return bool(self.parameters_for(site))
+        return bool(self.products if site == "matmul" else self.parameters_for(site))
 
     def parameters_for(self, site: str) -> list[str]:
         return {"weight": self.parameters, "optimizer_state": self.stateful}.get(site, self.trained)
@@ -44,7 +54,7 @@ class Target:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """The columns of its row that are known before it runs."""
+    """The columns of its row that are known before it runs. An operator's ``corruption`` is its shape."""
 
     id: str
     trial: str
@@ -61,19 +71,29 @@ class Trial:
     count: int
     kind: str
     seed: int
+    product: str | None = None
+    rate: float | None = None
+
+    @property
+    def strikes_once(self) -> bool:
+        return self.kind == "transient" and self.rate is None
 
     def fault(self) -> Fault:
+        if self.site == "operator":
+            return Fault(step=self.step, site=self.site, shape=self.corruption, kind=self.kind, rate=self.rate)
         options: dict[str, Any] = {} if self.bits is None else {"bits": self.bits, "bit_count": self.bit_count}
         if self.parameter is not None:
             options["parameter"] = glob.escape(self.parameter)
         elif self.module is not None:
             options["module"] = glob.escape(self.module)
+        options |= {"product": self.product} if self.product else {}
         options["corruption"] = self.corruption if self.corruption in CORRUPTIONS else resolve(self.corruption)
         return Fault(step=self.step, site=self.site, region=self.region, count=self.count, kind=self.kind, **options)
 
     def columns(self) -> dict[str, Any]:
         # As text, so that the column has one type.
-        return asdict(self) | {"bits": None if self.bits is None else str(self.bits)}
+        columns = asdict(self) | {"bits": None if self.bits is None else str(self.bits)}
+        return {name: value for name, value in columns.items() if value or name not in ("product", "rate")}
 
 
 def flip_columns(flips: list[Flip]) -> dict[str, Any]:
@@ -126,18 +146,28 @@ class Trials:
 
         precision, phase = self.group_of(trial_id)
         site = draw([choice for choice in faults.sites if kind == "full" or choice[0] in STEP_SITES])
-        target = None if site == "loss" else generator.choice(self._offering[site])
+        known: dict[str, Any] = {"id": trial_id, "trial": kind, "precision": precision, "phase": phase, "site": site}
+        if site == "operator":
+            lasting, rate = draw(faults.kinds), draw(faults.rates)
+            known.update(module=None, parameter=None, bits=None, bit_count=None)
+            return Trial(
+                **known,
+                step=phase + 1,  # the injector must have seen a pass, to draw from all of its operators
+                corruption=generator.choice(list(SHAPES)),
+                region="element",
+                count=1,
+                kind=lasting,
+                rate=rate if lasting == "transient" and rate != "once" else None,
+                seed=generator.getrandbits(31),
+            )
+        target = None if site in WHOLE_MODEL_SITES else generator.choice(self._offering[site])
         corruption = draw(faults.corruptions)
         by_bit = corruption in BIT_CORRUPTIONS
         return Trial(
-            id=trial_id,
-            trial=kind,
-            precision=precision,
-            phase=phase,
+            **known,
             step=phase + (int(number) * STEP_SPREAD // self.counts[kind] if kind == "step" else 0),
-            site=site,
             module=target.name if target else None,
-            parameter=generator.choice(target.parameters_for(site)) if target and site not in MODULE_SITES else None,
+            parameter=generator.choice(target.parameters_for(site)) if target and site in PARAMETER_SITES else None,
             corruption=corruption,
             bits=draw(faults.bits) if by_bit else None,
             bit_count=draw(faults.bit_counts) if by_bit else None,
@@ -145,4 +175,5 @@ class Trials:
             count=draw(faults.counts),
             kind=draw(faults.kinds),
             seed=generator.getrandbits(31),
+            product=generator.choice(target.products) if target and site == "matmul" else None,
         )

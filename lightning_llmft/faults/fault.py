@@ -12,8 +12,8 @@ from lightning_llmft.pytorch.products import PRODUCTS
 
 MODULE_SITES = ("activation", "activation_grad")
 PARAMETER_SITES = ("weight_grad", "weight", "optimizer_state", "update")
-CAMPAIGN_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss")
-SITES = (*CAMPAIGN_SITES, "communication", "matmul", "operator")
+CAMPAIGN_SITES = (*MODULE_SITES, *PARAMETER_SITES, "loss", "matmul", "operator")
+SITES = (*CAMPAIGN_SITES, "communication")
 STAGES = ("before_reduce", "after_reduce")
 KINDS = ("transient", "intermittent", "permanent")
 BIT_CORRUPTIONS = ("flip", "stuck_at_0", "stuck_at_1")

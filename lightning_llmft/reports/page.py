@@ -77,13 +77,17 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HeatMap:
-    """``cells`` are by row and column. A ``narrow`` map has many columns with short names."""
+    """``cells`` are by row and column. A ``narrow`` map has many columns with short names.
+
+    A large share is red, except in the ``good_rows``.
+    """
 
     title: str
     rows: list[str]
     columns: list[str]
     cells: dict[tuple[str, str], Share]
     narrow: bool = False
+    good_rows: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +98,7 @@ class Section:
     columns: list[str]
     shares: dict[str, list[Share]]
     findings: list[str]
+    meanings: dict[str, str]
     examples: list[Example] = field(default_factory=list)
     heat_maps: list[HeatMap] = field(default_factory=list)
 

@@ -53,7 +53,7 @@ def test_all_problems_are_listed_before_any_work():
         ({"trainer": {"max_steps": 20}}, "at least 26"),
         ({"trainer": {"precision": "bf16-mixed"}}, "`trainer.precision` is not a key"),
         ({"slurm": {"sbatch": {"time": "1\nreboot"}}}, "one line"),
-        ({"faults": {"sites": "update"}}, "act after the gradient"),
+        ({"faults": {"sites": "update"}}, "need a full trial"),
         ({"faults": {"sites": []}}, "is empty"),
         ({"faults": {"sites": [["weight"]]}}, "must be one of"),
         ({"faults": {"counts": {1: 0.5}}}, "integer"),

@@ -13,6 +13,7 @@ from lightning_llmft import ConfigurationError, FaultDetector, FaultInjector, Fe
 from lightning_llmft.campaign.clean_run import clean_run
 from lightning_llmft.campaign.full_trials import FailedBeforeFault, full_trial, reference
 from lightning_llmft.campaign.outcomes import Band, Course
+from lightning_llmft.campaign.protection import protection
 from lightning_llmft.campaign.step_trials import step_trials
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trial_runner import Fork
@@ -210,7 +211,7 @@ def test_a_wrong_checkpoint_is_refused(make_runner, content, message):
 
 def test_a_run_is_freed_before_the_next_begins(make_runner):
     runner = make_runner(plan())
-    runner.fit(module := runner.module(), "32-true", runner.protection(L.Callback()))
+    runner.fit(module := runner.module(), "32-true", protection(runner.plan.protection))
     weight = weakref.ref(module.head.weight)
     del module
     runner.module()
