@@ -76,6 +76,7 @@ def test_a_process_that_cannot_start_is_unknown(in_workers, monkeypatch, capsys,
 
 def test_our_own_failure_is_unknown(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightning_llmft.screen.output", None)
+    monkeypatch.delitem(sys.modules, "lightning_llmft.cli.screen", raising=False)  # an earlier test may have loaded it
     assert main(["screen"]) == 2
 
 
