@@ -176,7 +176,7 @@ class Findings:
             )
         if after != bare_after:
             self.failures.append("After the repair, the weights differ from the bare run's.")
-        return f"The run ended with {'the' if after == bare_after else 'OTHER BITS THAN THE'} bare run's bits."
+        return f"The run {'ended' if after == bare_after else 'did NOT end'} with the bare run's bits."
 
     def _note_real_faults(self) -> None:
         flips = self._all("flip")

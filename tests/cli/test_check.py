@@ -165,10 +165,10 @@ def test_a_job_that_cannot_be_protected_fails_with_the_cause():
 
 @pytest.mark.slow
 def test_a_repair_that_is_not_exact_fails():
-    """What a global counts is not rewound. This one matters only once the drill has made it run ahead."""
-    counting = "global CALLS; CALLS += self.global_step >= 7; return self(batch * (1 + (CALLS > 6)))"
-    said = check(f"CALLS = 0\n{LONG}".replace("return self(batch)", counting), "lightning", code=1)
-    assert SAME_BITS not in said and "Protection works" not in said
+    """A list that only a global holds is not rewound. This one matters only after the drill has made it run ahead."""
+    counting = "CALLS.append(0); return self(batch * (1 + (self.global_step == 11 and len(CALLS) > 15)))"
+    said = check(f"CALLS = []\n{LONG}".replace("return self(batch)", counting), "lightning", code=1)
+    assert "did NOT end with the bare run's bits" in said and "Protection works" not in said
 
 
 @pytest.mark.slow
