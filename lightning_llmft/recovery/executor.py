@@ -31,7 +31,7 @@ from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.ports import AfterBackward, LossFilter, RepeatableLoop
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
-from lightning_llmft.recovery.python_state.cells import NOTHING, Cell
+from lightning_llmft.recovery.python_state.cells import NOTHING, Changes
 from lightning_llmft.recovery.python_state.iterators import Place, tripwires
 from lightning_llmft.recovery.python_state.saved import Saved
 from lightning_llmft.recovery.python_state.state import Captured, PythonState
@@ -80,7 +80,7 @@ class Executor:
         self._told: set[str] = set()
         self.stages = Stages(self._loop, self._probes, self._verifier, self._monitor, self._updates)
         self.at_start_of_window: Callable[[], None] | None = None
-        self._present: tuple[Captured, list[Cell]] | None = None
+        self._present: tuple[Captured, Changes] | None = None
 
     @property
     def loop(self) -> RepeatableLoop:
@@ -99,7 +99,8 @@ class Executor:
             self._attributes.learn_late()
             present = python_state.capture()
             set_between = python_state.differences(log.cells_after_pass, present.cells)
-            self._present = present, [cell for cell in set_between if cell not in self._attributes.late]
+            late = self._attributes.late
+            self._present = present, {cell: within for cell, within in set_between.items() if cell not in late}
         present, set_between = self._present
         (generators, variables), self._iterators = python_state.not_rewound(), python_state.iterators()
         self._has_excused = self._has_dropped = False

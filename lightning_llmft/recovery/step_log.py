@@ -18,7 +18,7 @@ from lightning_llmft.recovery.batches import RetainedBatch
 from lightning_llmft.recovery.carried import Carried
 from lightning_llmft.recovery.fingerprint import Fingerprint
 from lightning_llmft.recovery.python_state.attributes import AttributeWatch
-from lightning_llmft.recovery.python_state.cells import NOTHING, Cell, Cells
+from lightning_llmft.recovery.python_state.cells import NOTHING, Cells, Changes
 from lightning_llmft.recovery.python_state.state import Captured, PythonState
 from lightning_llmft.text import listed
 
@@ -28,8 +28,8 @@ class MicroBatch:
     """Attributes:
     context: What else the loop needs to run it. It is not copied, nor sent to other ranks.
     python_state: Just before it ran.
-    set_between: The cells that changed between the previous micro-batch and this one. Only these are taken from
-        ``python_state`` when both run again; the rest follow from the re-execution, and so are healed by it.
+    set_between: What changed between the previous micro-batch and this one. Only that is taken from
+        ``python_state`` when both run again; the rest follows from the re-execution, and so is healed by it.
     edits: Tensors that user code changed just before it, which no snapshot holds.
     dropped: What the recipe gave in place of a loss, perhaps for want of memory that a later pass has.
     after_shortage: If the recipe caught a lack of memory in it, the Python state and the buffers that it left.
@@ -40,7 +40,7 @@ class MicroBatch:
     context: Any
     label: str
     python_state: Captured
-    set_between: list[Cell]
+    set_between: Changes
     edits: list[TensorCopies]
     dropped: Literal["none", "constant", "zero"] | None = None
     after_shortage: tuple[Captured, Layout, TensorCopies] | None = None

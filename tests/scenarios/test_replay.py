@@ -230,3 +230,35 @@ def test_a_plain_hook_flips_a_weight_during_backward():
             )
 
     assert recover(Hardware).faults == [(12, "corrupt_state", "rollback")]
+
+
+class SharedMetrics(TinyLM):
+    """As in TRL's GRPO, the passes and the code between them write to other entries of one dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.metrics = {"train": {"losses": [], "batches": 0}}
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.metrics["train"]["losses"].append(repr(loss.item()))
+        return loss
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.metrics["train"]["batches"] += 1
+        self.metrics["train"][f"epoch {self.current_epoch}"] = batch_idx
+        self.metrics.pop("scratch", None) if batch_idx % 2 else self.metrics.update(scratch=batch_idx)
+
+
+@pytest.mark.parametrize(
+    ("fault", "action"),
+    [
+        (Fault(step=14, site="activation", module="norm", bits="top_exponent", region="row"), "replay"),
+        (Fault(step=14, site="weight", parameter="norm.weight", bits="sign", count=16), "rollback"),
+    ],
+)
+def test_a_dict_that_hooks_write_to_as_well_keeps_nothing_from_the_faulty_pass(fault, action):
+    options = {"make_model": SharedMetrics, "steps": 16, "accumulate_grad_batches": 2}
+    run = recover([fault], **options)
+    assert [one[2] for one in run.faults] == [action]
+    assert run.model.metrics == fit([], **options).model.metrics

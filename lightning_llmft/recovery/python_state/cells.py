@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_llmft.recovery.python_state.saved import Saved, Scope, package_of, save
+from lightning_llmft.recovery.python_state.saved import Saved, Scope, Untouched, package_of, save
 
 # How large a tensor may be, in bytes, and still be copied.
 NOTHING, SMALL_TENSORS, EVERYTHING = -1, 1 << 20, math.inf
@@ -70,10 +70,11 @@ class Cell:
     def holds(self, saved: Saved) -> bool:
         return self.value is saved.value
 
-    def write(self, saved: Saved | None) -> None:
+    def write(self, saved: Saved | None, untouched: Untouched | None = None) -> None:
         entries, kind = self.table.entries, self.table.of_class
         if saved is not None:
-            setattr(kind, self.key, saved.restore()) if kind else entries.__setitem__(self.key, saved.restore())
+            value = saved.restore_around(untouched) if untouched and self.holds(saved) else saved.restore()
+            setattr(kind, self.key, value) if kind else entries.__setitem__(self.key, value)
         elif self.key in entries:
             delattr(kind, self.key) if kind else entries.pop(self.key)
 
@@ -86,3 +87,5 @@ class Cell:
 
 
 Cells = dict[Cell, Saved | None]
+# The cells that changed, each with what in it did not.
+Changes = dict[Cell, Untouched]

@@ -47,6 +47,10 @@ class Scope(NamedTuple):
     keeps_length: Callable[[Sized], bool] = lambda _: False
 
 
+# The keys of a dict that stayed as they were: None for a whole entry, or such keys of an inner dict.
+Untouched = dict[Any, "Untouched | None"]
+
+
 class Saved:
     """A value whose contents are not followed."""
 
@@ -58,6 +62,13 @@ class Saved:
 
     def restore(self) -> Any:
         return self.value
+
+    def untouched_since(self, earlier: "Saved | None") -> Untouched:
+        return {}
+
+    def restore_around(self, untouched: Untouched) -> Any:
+        """Leaves those entries as they are now."""
+        return self.restore()
 
     def watch(self, contents: Contents) -> list["Saved"]:
         """Adds the containers within the value. Returns the parts that can change without a trace there."""
@@ -265,7 +276,33 @@ class _SavedContainer(Saved):
         self.is_whole = all(saved.is_whole for saved in self._saved or ())
 
     def restore(self) -> Any:
-        members = [saved.restore() for saved in self._saved] if self._saved else self._members
+        return self._fill([saved.restore() for saved in self._saved] if self._saved else self._members)
+
+    def _entries(self) -> dict[Any, Saved]:
+        return dict(zip(self._keys, self._saved, strict=True)) if self._keys and self._saved else {}
+
+    def untouched_since(self, earlier: Saved | None) -> Untouched:
+        if not isinstance(earlier, _SavedContainer) or self.value is not earlier.value:
+            return {}
+        old = earlier._entries()
+        return {
+            key: None if saved.is_like(old[key]) else saved.untouched_since(old[key])
+            for key, saved in self._entries().items()
+            if key in old
+        }
+
+    def restore_around(self, untouched: Untouched) -> Any:
+        def member(key: Any, saved: Saved) -> Any:
+            if key not in untouched or key not in self._container:
+                return saved.restore()
+            now, within = self._container[key], untouched[key]
+            return now if within is None else saved.restore_around(within if now is saved.value else {})
+
+        if not (untouched and (entries := self._entries())):
+            return self.restore()
+        return self._fill([member(key, saved) for key, saved in entries.items()])
+
+    def _fill(self, members: list[Any]) -> Any:
         self._container.clear()
         if self._keys is not None:
             for key, member in zip(self._keys, members, strict=True):

@@ -3,7 +3,7 @@
 import functools
 import random
 import weakref
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +26,7 @@ from lightning_llmft.pytorch.registers import (
 )
 from lightning_llmft.pytorch.writes import Contents, storage_key
 from lightning_llmft.recovery.python_state.beyond_objects import BeyondObjects
-from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells, Table
+from lightning_llmft.recovery.python_state.cells import EVERYTHING, NOTHING, SMALL_TENSORS, Cell, Cells, Changes, Table
 from lightning_llmft.recovery.python_state.iterators import Place, find_iterators
 from lightning_llmft.recovery.python_state.saved import Saved, SavedLayout, Scope, save
 
@@ -154,7 +154,7 @@ class PythonState:
     def restore(
         self,
         state: Captured,
-        only: Iterable[Cell] | None = None,
+        only: Changes | None = None,
         *,
         within_window: bool = False,
         without_device: bool = False,
@@ -167,7 +167,7 @@ class PythonState:
         for cell in {**state.cells, **dict.fromkeys(self._cells())} if only is None else only:
             if cell in self._followed or cell in state.cells or cell.table.mark in state.cells:
                 with attempt:
-                    cell.write(self._value(state.cells, cell))
+                    cell.write(self._value(state.cells, cell), only[cell] if only else None)
         self._state.index()
         for register, value in state.registers:
             if not (within_window and register is self._gradients):
@@ -189,8 +189,9 @@ class PythonState:
         for register, value in zip(self._generators, states, strict=False):
             register.write(value)
 
-    def differences(self, before: Cells, after: Cells) -> list[Cell]:
-        return [cell for cell in before | after if _differ(self._value(before, cell), self._value(after, cell))]
+    def differences(self, before: Cells, after: Cells) -> Changes:
+        pairs = ((cell, self._value(before, cell), self._value(after, cell)) for cell in before | after)
+        return {cell: new.untouched_since(old) if new else {} for cell, old, new in pairs if _differ(old, new)}
 
     def _value(self, cells: Cells, cell: Cell) -> Saved | None:
         return cells[cell] if cell in cells else self._followed.get(cell)
