@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 import shutil
 import sys
@@ -17,7 +18,8 @@ from accelerate import Accelerator
 import lightning_llmft
 from lightning_llmft.finetune import CausalLM, TextData
 from lightning_llmft.finetune.tiny import byte_tokenizer, tiny_model
-from tests.ranks import run_on_ranks
+from tests.distributed.zero import Setup
+from tests.ranks import rank, run_on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -54,6 +56,17 @@ def surroundings(code):
         names["args"] = SFTConfig("out", max_steps=2, use_cpu=True, bf16=False, report_to="none")
         names["data"] = Dataset.from_list([{"text": "Some text."}] * 16)
         names["lora"] = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    if "zero3.json" in code:
+        import transformers
+
+        (setup := Setup(3, clip=1.0, more={"train_micro_batch_size_per_gpu": "auto"})).start()
+        if rank() == 0:
+            Path("zero3.json").write_text(json.dumps(setup.config()))
+        torch.distributed.barrier()
+        sizes = {"max_steps": 2, "use_cpu": True, "gradient_accumulation_steps": 2, "report_to": "none"}
+        names["TrainingArguments"] = functools.partial(transformers.TrainingArguments, **sizes)
+        names |= {"transformers": transformers, "model": tiny_model("tiny-llama")}
+        names["data"] = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 32
     if "plan.yaml" in code:
         plan = yaml.safe_load((ROOT / "recipes/campaigns/smoke.yaml").read_text())
         Path("plan.yaml").write_text(yaml.safe_dump(plan | {"step_trials": 4, "full_trials": 0, "paired": False}))
@@ -69,7 +82,8 @@ def run_example(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name):
     # In a process of its own, since Accelerate keeps global state. A campaign starts its own.
-    run_example(name) if "campaign.run" in EXAMPLES[name] else run_on_ranks(1, run_example, name=name)
+    ranks = 2 if "deepspeed" in EXAMPLES[name] else 1
+    run_example(name) if "campaign.run" in EXAMPLES[name] else run_on_ranks(ranks, run_example, name=name)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,5 +1,6 @@
 """The command with its real processes, the prolog, and the configuration for Kubernetes."""
 
+import functools
 import json
 import os
 import signal
@@ -137,7 +138,8 @@ def test_a_device_that_hangs_in_its_work_is_named_and_ended(in_workers):
 @pytest.mark.slow
 def test_a_burn_in_goes_on_until_it_is_interrupted():
     options = ["--device=cpu", "--minutes=9", "--json"]
-    with subprocess.Popen([*COMMAND, *options], stdout=subprocess.PIPE, text=True) as command:
+    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job does not
+    with subprocess.Popen([*COMMAND, *options], stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as command:
         # Twice the processor time of a usual screen.
         while sum(one.cpu_times().user for one in psutil.Process(command.pid).children()) < 20:
             with pytest.raises(subprocess.TimeoutExpired):
