@@ -39,6 +39,10 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 2):.0f} seconds"
 
 
+def first_line(error: BaseException, most: int = 200) -> str:
+    return str(error).strip().partition("\n")[0][:most]
+
+
 def printable(text: str) -> str:
     """With control characters spelt out, so that a terminal does not obey them."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -22,7 +22,7 @@ from lightning_llmft.files.jsonl import JsonLinesWriter
 from lightning_llmft.integrations.host import Host
 from lightning_llmft.integrations.parts import DualRecoveryPart, FaultDetectorPart, FeatureExtractorPart
 from lightning_llmft.records import MOST_RECORDS, Action, Alarm, Incident, Verdict
-from lightning_llmft.text import listed, say
+from lightning_llmft.text import first_line, listed, say
 
 EVENT_LOG_VERSION = 1
 _DETECTOR_METRICS = ("steps", "alarms", "severe_alarms", "edits", "scaler_overflows", "seconds")
@@ -194,8 +194,7 @@ class Reporter(FeatureReporter):
         self._progress.finish()
         fields: dict[str, Any] = {name.removeprefix("llmft/"): value for name, value in self._metrics().items()}
         if (error := sys.exception()) is not None and error is not self._earlier_error:
-            first_line = str(error).strip().partition("\n")[0][:300]
-            fields["error"] = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+            fields["error"] = f"{type(error).__name__}: {first_line(error, 300)}".removesuffix(": ")
         self._log.write("end", **fields)
         self._write_metrics()
         if not (self._detector.verbose and self._speaks):

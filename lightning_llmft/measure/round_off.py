@@ -6,17 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from lightning_llmft.pytorch.bits import as_words
+
 # Noise may be too rare to measure, so this much never counts: units in the last place, and a share of the scale.
 _PLACES, _SMALLEST_SHARE = 4, 1e-3
 # A few executions show little of the noise's tail.
 _MARGIN = 8.0
 # Executions that are further apart than this have no majority.
 LARGEST_NOISE = 0.25
-
-
-def as_words(tensor: Tensor) -> Tensor:
-    return tensor.view(_WORDS[tensor.element_size()])
 
 
 def have_same_bits(one: Tensor, other: Tensor) -> bool:

@@ -12,11 +12,15 @@ _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 BIT_FIELDS = ("sign", "exponent", "top_exponent", "mantissa", "any")
 
 
+def as_words(tensor: Tensor) -> Tensor:
+    """A plain view, for an operator's result. ``words`` also takes shards and complex numbers."""
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+
+
 def words(tensor: Tensor) -> Tensor:
     """The same memory as integers. Writing to it bumps no version counter, just as hardware does not."""
     data = untraced(local(tensor))
-    data = torch.view_as_real(data) if data.is_complex() else data
-    return data.view(_INTEGER_OF_SIZE[data.element_size()])
+    return as_words(torch.view_as_real(data) if data.is_complex() else data)
 
 
 def bit_mask(bit: int, dtype: torch.dtype) -> int:

@@ -14,7 +14,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lightning_llmft.measure.round_off import Spread, as_words
+from lightning_llmft.measure.round_off import Spread
+from lightning_llmft.pytorch.bits import as_words
 from lightning_llmft.pytorch.operators import Operator, intercept
 from lightning_llmft.screen.findings import Finding, WrongCall, shape_of
 from lightning_llmft.screen.formats import Format

@@ -19,7 +19,7 @@ from lightning_llmft.screen.findings import Finding
 from lightning_llmft.screen.formats import FORMATS, Format, formats_of
 from lightning_llmft.screen.messages import Order, encoded
 from lightning_llmft.screen.rounds import USUAL_EXECUTIONS, rounds
-from lightning_llmft.text import byte_size
+from lightning_llmft.text import byte_size, first_line
 
 Send = Callable[..., None]
 
@@ -35,8 +35,7 @@ def examine(order: Order, send: Send) -> None:
         _examine(order, send)
     except Exception as error:
         cause = "it ran out of memory" if is_out_of_memory(error) else "it failed"
-        first_line = str(error).strip().partition("\n")[0]
-        send("trouble", text=f"{cause} ({type(error).__name__}: {first_line[:200]})")
+        send("trouble", text=f"{cause} ({type(error).__name__}: {first_line(error)})")
 
 
 def _examine(order: Order, send: Send) -> None:
@@ -108,7 +107,7 @@ def inventory() -> dict[str, Any]:
             torch.cuda.init()
             gpus = [_description(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
         except (RuntimeError, AssertionError) as error:
-            failure = "CUDA did not start: " + str(error).strip().partition("\n")[0][:200]
+            failure = f"CUDA did not start: {first_line(error)}"
     else:
         failure = f"torch {torch.__version__} is built without CUDA"
     return {"torch": torch.__version__, "gpus": gpus, "failure": failure}

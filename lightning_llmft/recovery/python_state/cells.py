@@ -73,7 +73,7 @@ class Cell:
     def write(self, saved: Saved | None, untouched: Untouched | None = None) -> None:
         entries, kind = self.table.entries, self.table.of_class
         if saved is not None:
-            value = saved.restore_around(untouched) if untouched and self.holds(saved) else saved.restore()
+            value = saved.restore_around(untouched or {}, self.value)
             setattr(kind, self.key, value) if kind else entries.__setitem__(self.key, value)
         elif self.key in entries:
             delattr(kind, self.key) if kind else entries.pop(self.key)

@@ -66,8 +66,8 @@ class Saved:
     def untouched_since(self, earlier: "Saved | None") -> Untouched:
         return {}
 
-    def restore_around(self, untouched: Untouched) -> Any:
-        """Leaves those entries as they are now."""
+    def restore_around(self, untouched: Untouched, now: Any) -> Any:
+        """Leaves those entries as they are, if ``now`` is still the value that was saved."""
         return self.restore()
 
     def watch(self, contents: Contents) -> list["Saved"]:
@@ -291,14 +291,14 @@ class _SavedContainer(Saved):
             if key in old
         }
 
-    def restore_around(self, untouched: Untouched) -> Any:
+    def restore_around(self, untouched: Untouched, now: Any) -> Any:
         def member(key: Any, saved: Saved) -> Any:
             if key not in untouched or key not in self._container:
                 return saved.restore()
-            now, within = self._container[key], untouched[key]
-            return now if within is None else saved.restore_around(within if now is saved.value else {})
+            held, within = self._container[key], untouched[key]
+            return held if within is None else saved.restore_around(within, held)
 
-        if not (untouched and (entries := self._entries())):
+        if not (untouched and now is self.value and (entries := self._entries())):
             return self.restore()
         return self._fill([member(key, saved) for key, saved in entries.items()])
 

@@ -53,8 +53,8 @@ def trust(history: History, now: float) -> Answer:
         return Answer(Concern.DOUBT, headline, f"The run was stopped. Resume from {newest.stop.checkpoint}.", reasons)
     if newest.last_step == history.first_step:
         return Answer(Concern.DOUBT, "Too early to say", "The log holds no finished step.", reasons)
-    reach = " so far" if newest.is_live(now) else f" up to step {newest.last_step:,}"
-    reach *= bool(newest.error or not newest.has_ended)
+    has_finished = newest.has_ended and not newest.error
+    reach = "" if has_finished else " so far" if newest.is_live(now) else f" up to step {newest.last_step:,}"
     return Answer(concern, f"Yes{reach}" + ", with reservations" * (concern == Concern.DOUBT), summary, reasons)
 
 
