@@ -95,6 +95,12 @@ def _devices(devices: list[str]) -> list[str]:
     return devices
 
 
+def _pairing(given: Any) -> Any:
+    if not isinstance(given, bool) and given != "damaged":
+        raise ValueError(f"must be True or False, or damaged, got {given!r}")
+    return given
+
+
 def _sbatch(given: dict[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in given.items() if value is not None}
     for key, value in options.items():
@@ -182,7 +188,7 @@ class Plan(_Section, frozen=True):
     step_trials: _Natural = 0
     full_trials: _Natural = 0
     horizon: Annotated[_Count, Field(ge=10)] = 100
-    paired: StrictBool = False
+    paired: Annotated[bool | str, BeforeValidator(_pairing)] = False
     protection: Annotated[dict[str, Any], _given_keys_of(ProtectionOptions)] = {}
     clean_runs: Annotated[_Count, Field(ge=2)] = 5
     timeout: _Positive | None = None

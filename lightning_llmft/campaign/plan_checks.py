@@ -47,7 +47,7 @@ def checked_plan(written: Any) -> Plan:
     problems = ["`model` is missing"] if given.get("model") is None else []
     if not given.get("full_trials"):
         problems += [] if given.get("step_trials") else ["give `step_trials`, `full_trials` or both"]
-        problems += ["`paired` needs `full_trials`"] if given.get("paired") is True else []
+        problems += ["`paired` needs `full_trials`"] if given.get("paired") in (True, "damaged") else []
     try:
         plan = Plan.model_validate(given)
     except ValidationError as failure:

@@ -50,9 +50,9 @@ def rows_of(plan: Plan, trials: Trials, results: Iterable[Result]) -> Iterator[d
 
 
 def trial_seconds(plan: Plan, survey: dict[str, Any], kind: str, precision: str) -> float:
-    """For one that does not end early."""
+    """For one that does not end early. Few faults do damage, so their second runs are left out."""
     cost = survey["seconds"][precision]
-    return cost["step"] if kind == "step" else (1 + plan.paired) * _run_seconds(plan, cost)
+    return cost["step"] if kind == "step" else (1 + (plan.paired is True)) * _run_seconds(plan, cost)
 
 
 def _run_seconds(plan: Plan, cost: dict[str, float]) -> float:
@@ -85,9 +85,9 @@ def print_estimate(console: Console, plan: Plan, survey: dict[str, Any], workers
     for kind in trials.counts:
         work += sum(trial_seconds(plan, survey, kind, trials.group_of(one)[0]) for one in trials.ids(kind))
     seconds = max(*clean, sum(clean) / workers) + work / workers
-    full_row = (1 + plan.paired) * (_FULL_ROW_BYTES + _BYTES_A_LOSS * plan.horizon)
+    full_row = (1 + (plan.paired is True)) * (_FULL_ROW_BYTES + _BYTES_A_LOSS * plan.horizon)
     rows, forks = plan.step_trials * _STEP_ROW_BYTES + plan.full_trials * full_row, len(groups) * survey["state_bytes"]
-    full = counted(plan.full_trials, "paired full trial" if plan.paired else "full trial")
+    full = counted(plan.full_trials, "paired full trial" if plan.paired is True else "full trial")
     console.print(f"{counted(plan.step_trials, 'step trial')} and {full}.")
     console.print(f"Time: about {duration(seconds)} on {counted(workers, 'worker')}, less where trials end early.")
     console.print(f"Disk: about {byte_size(rows + forks)}, of which {byte_size(forks)} for forks of the clean run.")

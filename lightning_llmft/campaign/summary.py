@@ -187,7 +187,8 @@ def _share_table(columns: dict[str, Counter[str]], outcomes: Sequence[str]) -> d
 def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
     if not (outcomes := tally.outcomes["full"]):
         return
-    columns = {"unprotected": outcomes} | ({"protected": tally.outcomes["protected"]} if tally.pairs else {})
+    protected = "protected, of those not masked" if folder.plan.paired == "damaged" else "protected"
+    columns = {"unprotected": outcomes} | ({protected: tally.outcomes["protected"]} if tally.pairs else {})
     findings = [
         f"Of the masked faults, {tally.notable['identical']:,} ended with the clean run's bits, and "
         f"{tally.notable['full unchanged']:,} of those changed no value to begin with."

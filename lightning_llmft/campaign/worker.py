@@ -53,8 +53,11 @@ class Worker:
             expected = self._folder.prepared(clean_unit(precision))["digests"].get(str(phase))
             step_trials(runner, trials, self._fork(precision, phase), self._running, expected)
             return
+        columns: dict[str, Any] = {}
         for unit in units:
-            if kind == "full":
+            if unit.endswith(PROTECTED) and self._plan.paired == "damaged" and columns.get("outcome") == "masked":
+                send(self._connection, {"unit": unit, "result": {}})
+            elif kind == "full":
                 trial = self._trials()[unit.removesuffix(PROTECTED)]
                 fork, band = self._fork(trial.precision, trial.phase), self._band(trial.precision, trial.phase)
                 with self._running(unit) as columns:

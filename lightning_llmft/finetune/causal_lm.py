@@ -29,7 +29,7 @@ class CausalLM(LightningModule):
     Logs ``train_loss`` and ``val_loss``, both in nats per labelled token.
 
     Args:
-        model: A Hugging Face name, a folder, or "tiny" or "tiny-llama" for a random two-layer model.
+        model: A Hugging Face name, a folder, or "tiny", "tiny-llama" or "tiny-mixtral" for a random two-layer model.
         learning_rate: The peak learning rate.
         weight_decay: AdamW's decay of matrices. Biases and norms are not decayed.
         warmup_steps: Optimizer steps over which the learning rate rises to its peak.

@@ -12,6 +12,12 @@ _CONTEXT = 512
 TINY_MODELS: dict[str, dict[str, Any]] = {
     "tiny": {"model_type": "gpt2"},
     "tiny-llama": {"model_type": "llama", "intermediate_size": 128, "num_key_value_heads": 2},
+    "tiny-mixtral": {
+        "model_type": "mixtral",
+        "intermediate_size": 64,
+        "num_key_value_heads": 2,
+        "num_local_experts": 4,
+    },
 }
 
 

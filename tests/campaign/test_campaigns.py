@@ -49,6 +49,17 @@ def test_pandas_reads_one_row_a_trial(finished):
     assert 0.5 < full.clean_held_out.iloc[0] <= 1  # the accuracy, not the loss
 
 
+def test_only_faults_that_did_damage_run_again_if_the_plan_says_so(finished, capsys):
+    campaign.run(PLAN | {"step_trials": 0, "paired": "damaged"}, "out", workers=1)
+    expected = [row for row in rows(finished) if row["trial"] == "full"]
+    for row in (row for row in expected if row["outcome"] == "masked"):
+        for key in [key for key in row if key.startswith("protected_")]:
+            del row[key]
+    assert 0 < sum("protected_outcome" in row for row in expected) < len(expected)
+    assert rows(Path("out")) == expected
+    assert "protected, of those" in capsys.readouterr().out
+
+
 def test_a_killed_campaign_resumes_to_the_same_rows_on_other_workers(finished):
     Path("plan.yaml").write_text(yaml.safe_dump(PLAN))
     command = [sys.executable, "-m", "lightning_llmft", "campaign", "run", "plan.yaml", "--out", "out", "--workers=2"]

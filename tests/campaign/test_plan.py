@@ -45,6 +45,7 @@ def test_all_problems_are_listed_before_any_work():
         ({"data": lambda: None}, "top level of a module"),
         ({"step_trials": 0, "full_trials": 0}, "give `step_trials`"),
         ({"full_trials": 0}, "`paired` needs"),
+        ({"paired": "some"}, "`paired` must be True or False, or damaged"),
         ({"step_trials": "30,000"}, "`step_trials` must be an integer"),
         ({"version": 2}, "version 1"),
         ({"devices": ["cpu", "cuda:0"]}, "`devices`"),
