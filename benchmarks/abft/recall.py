@@ -11,12 +11,12 @@ import torch
 
 from benchmarks.abft.workloads import DTYPES, hardware, language_model, parser_for, passages
 from lightning_llmft import Fault, FaultInjector, abft
-from lightning_llmft.pytorch.products import is_product
+from lightning_llmft.pytorch.products import is_linear
 
 
 def inputs_of_layers(model, tokens) -> dict[torch.nn.Module, torch.Tensor]:
     inputs = {}
-    layers = filter(is_product, model.modules())
+    layers = filter(is_linear, model.modules())
     hooks = [layer.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args[0]})) for layer in layers]
     model(tokens)
     for hook in hooks:

@@ -6,12 +6,14 @@ import platform
 
 import torch
 from torch import nn
+from transformers import ResNetConfig, ResNetForImageClassification
 from transformers.utils import logging
 
 from lightning_llmft.finetune import TextData
 from lightning_llmft.finetune.pretrained import load_model
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
+RESNET = "microsoft/resnet-50"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -26,6 +28,15 @@ def parser_for(description: str) -> argparse.ArgumentParser:
 
 def language_model(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
     return load_model(name).to(device, dtype).eval().requires_grad_(False)
+
+
+def resnet(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[nn.Module, int]:
+    """With the side of its images. "tiny" is a random one."""
+    if name == "tiny":
+        model, side = ResNetForImageClassification(ResNetConfig(3, 8, [16, 32], [1, 1])), 32
+    else:
+        model, side = ResNetForImageClassification.from_pretrained(name), 224
+    return model.to(device, dtype).eval().requires_grad_(False), side
 
 
 def passages(name: str, source: str, length: int, device: torch.device) -> list[torch.Tensor]:

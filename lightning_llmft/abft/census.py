@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,10 @@ from lightning_llmft.pytorch.modules import plain_name
 
 def _plain(left: int) -> Callable[..., int]:
     return lambda args, out: out.numel() * args[left].shape[-1]
+
+
+def _transposed_convolution(args: Any, _: Tensor) -> int:
+    return args[0].numel() * math.prod(args[1].shape[1:])
 
 
 def _attention(args: Any, out: Tensor) -> int:
@@ -38,9 +43,11 @@ def _einsum(args: Any, _: Tensor) -> int:
 
 # The multiplications of each function, by its name, from its arguments and its result.
 _COUNTS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "mv", "grouped_mm", "_grouped_mm"), _plain(0)),
+    **dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "mv"), _plain(0)),
+    **dict.fromkeys(("grouped_mm", "_grouped_mm", "grouped_mm_fallback"), _plain(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _plain(1)),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), lambda args, out: out.numel() * math.prod(args[1].shape[1:])),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _transposed_convolution),
     "scaled_dot_product_attention": _attention,
     "multi_head_attention_forward": _multi_head,
     "einsum": _einsum,
@@ -48,7 +55,7 @@ _COUNTS: dict[str, Callable[..., int]] = {
 
 
 class Census(TorchFunctionMode):
-    """Sees PyTorch's functions as they are called, and changes nothing. ``checked`` is for the layers to add to."""
+    """Sees PyTorch's functions as they are called, and changes nothing."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -58,6 +65,15 @@ class Census(TorchFunctionMode):
         self._unchecked: Counter[str] = Counter()
         self.checked = 0
         self.in_checked_layer = False
+
+    @contextmanager
+    def checking(self, multiplications: int) -> Iterator[None]:
+        """Around a checked product, and its checks."""
+        self.checked, self.in_checked_layer = self.checked + multiplications, True
+        try:
+            yield
+        finally:
+            self.in_checked_layer = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

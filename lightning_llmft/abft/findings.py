@@ -55,7 +55,7 @@ class Unread:
         by_device: dict[torch.device, list[Tensor]] = {}
         for _, excess in results:
             if isinstance(excess, Tensor):
-                by_device.setdefault(excess.device, []).append(excess.reshape(-1))
+                by_device.setdefault(excess.device, []).append(excess if excess.dim() == 1 else excess.reshape(-1))
 
         def finish(worst: list[Tensor]) -> list[Mismatch]:
             some = any(float(one) > 1 for one in worst)

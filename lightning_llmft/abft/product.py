@@ -1,124 +1,104 @@
-"""One layer's products: the forward one under either scheme, and the checks of the two backward ones."""
+"""A matrix product's checks: the forward one under either scheme, and the two backward ones."""
 
-import functools
-import warnings
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lightning_llmft.abft import cpu
-from lightning_llmft.abft.tables import Tables, excess
-from lightning_llmft.errors import LLMFTWarning
-from lightning_llmft.pytorch.bits import words
+from lightning_llmft.abft import backends, cpu
+from lightning_llmft.abft.backends import Excess, Matrix, tabulated, triton_module
+from lightning_llmft.abft.roofline import intensity
+from lightning_llmft.abft.tables import Tables
+from lightning_llmft.pytorch.multiplications import Multiplication
 
-Tap = Callable[[str, Tensor], None]
-# The grid's second dimension has 65,535 places.
-_MOST_TRITON_ROWS = 16 * 65_535
-_AROUND_THE_PRODUCT = ("ViewBackward0", "UnsafeViewBackward0", "AddBackward0", "SqueezeBackward4", "SqueezeBackward1")
+# Gets a backward product's name, its result and the output's gradient. ``None`` means that it is not checked.
+BackwardCheck = Callable[[str, Tensor, Tensor], Excess | None]
+
+
+class Schemes(Protocol):
+    """One weight's forward products. ``size`` is what decides the scheme for the input ``x``.
+
+    Attributes:
+        shape: Products that have the same one take the same time.
+    """
+
+    dtype: torch.dtype
+    shape: tuple[object, ...]
+
+    def check(self, x: Any, y: Tensor, size: Any) -> Excess:
+        """The global scheme's part, after the library's own product."""
+
+    def can_fuse(self, size: Any) -> bool: ...
+
+    def intensity(self, size: Any) -> float: ...
+
+    def fused(self, x: Any, size: Any, flips: Tensor | None = None) -> tuple[Tensor, Excess]:
+        """``flips`` is XORed into the result before the check."""
 
 
 class Product:
-    """``weight`` is outputs by inputs. Each scheme returns the result, and its excess or a tensor of them."""
+    """A linear layer's ``Schemes``, whose sizes are numbers of rows. ``weight`` is outputs by inputs."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.count, self.depth = weight.shape
+        self.shape: tuple[object, ...] = (weight.shape, weight.is_contiguous(), dtype, weight.device)
         # Under autocast the library multiplies rounded copies, which are not worth keeping.
         self._is_native = weight.dtype == dtype and (bias is None or bias.dtype == dtype)
         self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        self.tables = Tables.of(self._weight.to(dtype), None if self._bias is None else self._bias.to(dtype))
-        self._kernels = cpu.kernels_for(self.tables, dtype, *((self._weight, self._bias) if self._is_native else ()))
+        self.tabulated = tabulated(weight, bias, dtype)
+        self._kernels = None
+        if isinstance(self.tabulated, Matrix):
+            held = (self._weight, self._bias) if self._is_native else ()
+            self._kernels = cpu.kernels_for(self.tabulated.tables, dtype, *held)
         self._narrow_tables: Tables | None = None
 
     def can_fuse(self, rows: int) -> bool:
-        if self._weight.is_cpu:
-            return self._kernels is not None and self._kernels.can_fuse and rows <= cpu.MOST_FUSED_ROWS
-        return self._is_native and self._weight.is_cuda and rows <= _MOST_TRITON_ROWS and _triton() is not None
+        if self._kernels is not None:
+            return self._kernels.can_fuse and rows <= cpu.MOST_FUSED_ROWS
+        return self._is_native and backends.has_triton(self._weight.device)
 
-    def check(self, x: Tensor, y: Tensor, rows: int) -> Tensor | float:
-        """The global scheme's part, after the library's own product."""
-        if x.dtype != self.dtype:
-            x = x.detach().to(self.dtype)
-        if self._kernels is not None and y.dtype == self.dtype:
+    def intensity(self, rows: int) -> float:
+        return intensity(rows, self.count, self.depth, self.dtype)
+
+    def check(self, x: Tensor, y: Tensor, rows: int) -> Excess:
+        if self._kernels is not None and x.dtype == y.dtype == self.dtype:
             x, y = x.contiguous(), y.contiguous()
-            return self._kernels.check(x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads())
-        return excess(x.detach().reshape(rows, self.depth), y.detach().reshape(rows, self.count), self.tables)
+            return self._kernels.check(
+                x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), self.depth, 1, self.count, 1
+            )
+        return self.tabulated.check(x.reshape(rows, self.depth), y.reshape(rows, self.count))
 
-    def fused(self, x: Tensor, rows: int, tap: Tap | None = None) -> tuple[Tensor, Tensor | float]:
-        if tap is None:
-            return self._fused(x, rows, None)
-        # Python cannot reach into the kernel, so what the tap does to a first result is repeated inside it.
-        clean, _ = self._fused(x, rows, None)
-        tap("forward", struck := clean.clone())
-        return self._fused(x, rows, words(clean) ^ words(struck))
-
-    def _fused(self, x: Tensor, rows: int, flips: Tensor | None) -> tuple[Tensor, Tensor | float]:
+    def fused(self, x: Tensor, rows: int, flips: Tensor | None = None) -> tuple[Tensor, Excess]:
         x = x.contiguous()
-        if self._kernels is None:
-            return self.in_triton(x, rows, flips)
         y = x.new_empty((*x.shape[:-1], self.count))
-        mask = None if flips is None else flips.data_ptr()
-        return y, self._kernels.fused(x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), mask)
-
-    def in_triton(self, x: Tensor, rows: int, flips: Tensor | None) -> tuple[Tensor, Tensor]:
-        kernel = _triton()
-        y, excesses = kernel.fused(x.view(rows, self.depth), self._weight, self._bias, self.narrow_tables(), flips)
-        return y.view(*x.shape[:-1], self.count), excesses
-
-    def narrow_tables(self) -> Tables:
-        self._narrow_tables = self._narrow_tables or Tables.of(self._weight, self._bias, _triton().TILE)
-        return self._narrow_tables
+        if self._kernels is not None:
+            mask = None if flips is None else flips.data_ptr()
+            return y, self._kernels.fused(x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), mask)
+        kernel = triton_module("kernel")
+        self._narrow_tables = self._narrow_tables or Tables.of(self._weight, self._bias, kernel.TILE)
+        return y, kernel.fused(x, y, self._weight, self._bias, self._narrow_tables, flips)
 
 
-def check_product(left: Tensor, result: Tensor, tables: Tables) -> Tensor | float:
-    """For matrices whose tables serve once."""
-    kernels = cpu.kernels_for(tables, result.dtype)
-    if kernels and left.dtype == result.dtype and left.is_contiguous() and result.is_contiguous():
-        return kernels.check(left.data_ptr(), result.data_ptr(), len(left), torch.get_num_threads())
-    return excess(left, result, tables)
+class CalledProduct:
+    """The global scheme for any ``Multiplication``."""
+
+    def __init__(self, call: Multiplication, dtype: torch.dtype, *, may_overflow: bool = False) -> None:
+        self._tabulated, self._may_overflow = tabulated(call.weight, call.bias, dtype), may_overflow
+
+    def check(self, x: Multiplication, y: Tensor, size: object = None) -> Excess:
+        return self._tabulated.check(x.rows(), x.rows_of(y), x.ends, may_overflow=self._may_overflow)
 
 
-@functools.cache
-def _triton() -> Any:
-    try:
-        return import_module("lightning_llmft.abft.triton_kernel")
-    except ImportError as error:
-        message = f"Triton is not available ({error}), so every product on a GPU is checked by `global`."
-        warnings.warn(message, LLMFTWarning, stacklevel=2)
-        return None
+def backward_check(call: Multiplication, dtype: torch.dtype) -> BackwardCheck:
+    """The tables of both operands are made now, so that nothing has to be saved, or unpacked a second time."""
+    ends = call.ends
+    of_weight = tabulated(call.weight.detach().mT, None, dtype) if call.left.requires_grad else None
+    of_inputs = tabulated(call.rows().mT, None, dtype, ends) if call.weight.requires_grad else None
 
+    def check(product: str, result: Tensor, gradient: Tensor) -> Excess | None:
+        tables, left = (of_weight, gradient) if product == "input_grad" else (of_inputs, gradient.mT)
+        return tables.check(left, result, ends) if tables else None
 
-def watch_backward(
-    x: Tensor, weight: Tensor, y: Tensor, report: Callable[[str, Tensor | float], None], tap: Callable[[], Tap | None]
-) -> bool:
-    """Returns whether ``y`` came from a plain product, as it nearly always does. ``weight`` is outputs by inputs.
-
-    The tables of both operands are made now, so that nothing has to be saved, or unpacked a second time.
-    """
-    node: Any = y.grad_fn
-    while node is not None and node.name() in _AROUND_THE_PRODUCT:
-        node = node.next_functions[0][0]
-    if node is None or node.name() not in ("AddmmBackward0", "MmBackward0"):
-        return node is None or not (x.requires_grad or weight.requires_grad)
-    with torch.no_grad():
-        of_weight = Tables.of(weight.to(y.dtype).T, None) if x.requires_grad else None
-        of_inputs = Tables.of(x.reshape(-1, x.shape[-1]).to(y.dtype).T, None) if weight.requires_grad else None
-
-    def check(results: tuple[Tensor | None, ...], gradients: tuple[Tensor | None, ...]) -> None:
-        *_, for_inputs, for_weight = results
-        if (gradient := gradients[0]) is None:
-            return
-        for product, result, tables in (("input_grad", for_inputs, of_weight), ("weight_grad", for_weight, of_inputs)):
-            if result is None or tables is None:
-                continue
-            left = gradient.detach()
-            left, result = (left, result.detach()) if product == "input_grad" else (left.T, result.detach().T)
-            if strike := tap():
-                strike(product, result)
-            report(product, check_product(left, result, tables))
-
-    node.register_hook(check)
-    return True
+    return check

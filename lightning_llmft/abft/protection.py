@@ -1,6 +1,6 @@
 """Putting checks on a model's layers and taking them off, and repeating a forward pass that failed them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_llmft.abft.calling import CheckedCalls
 from lightning_llmft.abft.census import Census
+from lightning_llmft.abft.convolution import checks_weight_gradient
 from lightning_llmft.abft.findings import Detection, Unread
 from lightning_llmft.abft.layer import (
     CheckedLayer,
@@ -18,12 +20,12 @@ from lightning_llmft.abft.layer import (
     forward_of,
     has_own_forward,
 )
-from lightning_llmft.abft.tables import DTYPES
+from lightning_llmft.abft.linear import CheckedLinear
 from lightning_llmft.arguments import Problems
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.pytorch.modules import compiled_modules, plain_name
 from lightning_llmft.pytorch.offloading import computing_devices, offloaded_tensors
-from lightning_llmft.pytorch.products import call_their_taps, described, is_product
+from lightning_llmft.pytorch.products import call_their_taps, calls_products, described, has_products
 from lightning_llmft.pytorch.shards import is_distributed
 from lightning_llmft.text import counted, listed, say
 
@@ -35,7 +37,7 @@ _REWINDABLE = (*_REWINDABLE_CACHES, "DynamicLayer", "DynamicSlidingWindowLayer",
 
 
 def protect(model: nn.Module, scheme: str = "auto", *, tune: bool = False, verbose: bool = True) -> "Protection":
-    """Checks the products of ``model``'s ``nn.Linear`` and ``Conv1D`` layers, and computes a wrong one again.
+    """Checks the products of ``model``'s linear layers, convolutions and experts, and computes a wrong one again.
 
     Args:
         model: Changed in place. Its parameters, their names and their ties stay as they are.
@@ -82,9 +84,11 @@ class Protection:
         chosen, self._skipped = _layers_of(model)
         if not chosen:
             found = f" It cannot check {listed(self._skipped)}." if self._skipped else ""
-            raise ConfigurationError(f"The model has no nn.Linear or Conv1D whose product can be checked.{found}")
-        self._layers = [CheckedLayer(name, module, self._shared) for name, module in chosen.items()]
-        call_their_taps.update(chosen.values())
+            raise ConfigurationError(
+                f"The model has no nn.Linear, convolution or experts whose products can be checked.{found}"
+            )
+        self._layers: list[CheckedLayer] = []
+        self._add(chosen)
         self._has_census = False
         self._outer = [
             _OuterPass(module, self)
@@ -99,15 +103,16 @@ class Protection:
 
     def refresh(self) -> None:
         """Takes the model as it is now for right: after writes through ``.data``, or after layers were added."""
-        added = _layers_of(self._model)[0] if self._layers else {}
-        self._layers += [CheckedLayer(name, module, self._shared) for name, module in added.items()]
-        call_their_taps.update(added.values())
+        self._add(_layers_of(self._model)[0] if self._layers else {})
         self._defers = self._find_devices() or self._defers
         self._forget()
         for layer in self._layers:
-            weight: Any = layer.module.weight
-            if weight.dtype in DTYPES and not (weight.is_meta or is_distributed(weight)) and weight.dim() == 2:
-                layer.product(weight.dtype, weight, layer.module.bias)
+            layer.prepare()
+
+    def _add(self, modules: dict[str, nn.Module]) -> None:
+        for name, module in modules.items():
+            self._layers.append((CheckedCalls if calls_products(module) else CheckedLinear)(name, module, self._shared))
+        call_their_taps.update(modules.values())
 
     def _forget(self) -> None:
         for layer in self._layers:
@@ -187,13 +192,22 @@ class Protection:
         self.unchecked.update(census.shares())
         if self._say and self._rank == 0:
             parts = [f"{name} ({share:.1%})" for name, share in self.unchecked.items()]
-            parts += [name for name in self._skipped if name not in self.unchecked]
+            parts += [name for name in (*self._skipped, *self._gaps()) if name not in self.unchecked]
             share = f"{1 - sum(self.unchecked.values()):.1%} of the first pass's matrix arithmetic"
             self._say(self._summary(share, parts))
         if not self._defers:
             for outer in self._outer:
                 outer.remove()
         return self._outermost(module, run, arguments) if apart else output
+
+    def _gaps(self) -> Iterator[str]:
+        """Within the layers that are checked."""
+        calling = [layer for layer in self._layers if isinstance(layer, CheckedCalls) and layer.was_called]
+        yield from (layer.name for layer in calling if not layer.products)
+        convolutions = (layer.module for layer in calling if isinstance(layer.module, nn.modules.conv._ConvNd))
+        narrow = (one for one in convolutions if not checks_weight_gradient(one.in_channels // one.groups))
+        if self._shared.training is not None and any(one.weight.requires_grad for one in narrow):
+            yield "the weight gradients of convolutions with one input channel in a group"
 
     def _summary(self, share: str, unchecked: list[str]) -> str:
         text = f"checksums cover {counted(len(self._layers), 'layer')}, with {share}."
@@ -229,7 +243,11 @@ def _layers_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
             hidden.update(module.modules())
     chosen, skipped = {}, []
     for path, module in model.named_modules():
-        if is_product(module):
+        if not has_products(module):
+            continue
+        if calls_products(module):
+            can_check = has_own_forward(module)
+        else:
             home = type(module).forward.__module__
             is_plain = home in ("torch.nn.modules.linear", "transformers.pytorch_utils") and has_own_forward(module)
             # A weight that is computed at each call, or spread over ranks, is not the matrix that is multiplied.
@@ -239,10 +257,11 @@ def _layers_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
                 and "bias" in module._parameters
                 and (not is_distributed(weight) or not module._forward_hooks or hasattr(module, "reshard"))
             )
-            if is_plain and is_held and module not in hidden:
-                chosen[plain_name(path)] = module
-            else:
-                skipped.append(plain_name(path))
+            can_check = is_plain and is_held
+        if can_check and module not in hidden:
+            chosen[plain_name(path)] = module
+        else:
+            skipped.append(plain_name(path))
     return chosen, skipped
 
 

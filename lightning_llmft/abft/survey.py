@@ -1,4 +1,4 @@
-"""Each kind of layer's intensity, scheme and overhead, for the shapes that a model really gives it."""
+"""Each kind of linear layer's intensity, scheme and overhead, for the shapes that a model really gives it."""
 
 import re
 import statistics
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_llmft.abft.findings import Unread
-from lightning_llmft.abft.layer import CheckedLayer
+from lightning_llmft.abft.linear import CheckedLinear
 from lightning_llmft.abft.protection import Protection
 from lightning_llmft.abft.roofline import intensity, wait_for
 
@@ -48,20 +48,21 @@ def survey(
     inputs: dict[nn.Module, Tensor] = {}
     profiles = {}
     with Protection(model, "auto", tune, None) as protection, ExitStack() as hooks:
-        for layer in protection._layers:
+        linear = [layer for layer in protection._layers if isinstance(layer, CheckedLinear)]
+        for layer in linear:
             hooks.enter_context(layer.module.register_forward_pre_hook(lambda on, args: inputs.update({on: args[0]})))
         for phase, run in phases.items():
             inputs.clear()
             run()
             kinds = defaultdict(list)
-            for layer in protection._layers:
+            for layer in linear:
                 if layer.module in inputs:
                     kinds[re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name), layer.module.weight.shape].append(layer)
             profiles[phase] = [_profile(name, layers, inputs[layers[0].module]) for (name, _), layers in kinds.items()]
         return profiles, protection.unchecked
 
 
-def _profile(name: str, layers: list[CheckedLayer], x: Tensor) -> LayerProfile:
+def _profile(name: str, layers: list[CheckedLinear], x: Tensor) -> LayerProfile:
     first = layers[0]
     product, rows = first.product(x.dtype, first.module.weight, first.module.bias), x.numel() // x.shape[-1]
     chosen = first.schemes.get(rows, "global")
@@ -87,7 +88,7 @@ def _profile(name: str, layers: list[CheckedLayer], x: Tensor) -> LayerProfile:
     )
 
 
-def _seconds(layers: list[CheckedLayer], scheme: str, x: Tensor, rows: int) -> float:
+def _seconds(layers: list[CheckedLinear], scheme: str, x: Tensor, rows: int) -> float:
     for layer in layers:
         layer.schemes[rows] = scheme
     state = layers[0]._shared.state

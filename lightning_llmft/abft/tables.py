@@ -22,6 +22,7 @@ _MARGIN = 4.0
 _FP32 = 2.0**-24
 # Below this, squares vanish in fp32.
 SMALLEST_NORM = 1e-17
+MOST_SPLITS = 32
 _SHORTENED_INPUTS = {"tf32": 2.0**-10, "bf16": 2.0**-8}
 
 
@@ -33,20 +34,46 @@ class Allowance(NamedTuple):
     floor: float
 
 
-def allowance(dtype: torch.dtype, depth: int, width: int) -> Allowance:
-    """``depth`` is the length of each dot product. Products accumulate in fp32, and round once to ``dtype``."""
-    info = torch.finfo(dtype)
+@functools.lru_cache(maxsize=4096)
+def allowance(dtype: torch.dtype, depth: int, width: int, splits: int = 1) -> Allowance:
+    """Each of a dot product's ``splits`` accumulates in fp32 and rounds to ``dtype``. ``depth`` is its length."""
+    info, depth = torch.finfo(dtype), max(depth, 1)
     # Each of the additions errs by at most u times a partial sum, and Cauchy-Schwarz bounds that.
-    accumulation = _FP32 * math.sqrt(depth + width)
+    accumulation, rounding = _FP32 * math.sqrt(depth + width), info.eps / 2
+    if splits > 1 and dtype != torch.float32:
+        # Each part is rounded, and so is each running total. Where the parts cancel, they are about ‖x‖·‖W‖/√depth.
+        rounding *= math.sqrt(splits / 2 + 1)
+        accumulation += rounding / math.sqrt(depth)
     # Equal terms, or hardware that truncates, round the same way each time.
     drift = _FP32 * depth / 8
-    underflow = info.tiny * info.eps if dtype == torch.float16 else info.tiny * depth
-    return Allowance(*(_MARGIN * term for term in (accumulation, info.eps / 2 + drift, underflow * math.sqrt(width))))
+    underflow = splits * info.tiny * (info.eps if dtype == torch.float16 else depth)
+    return Allowance(*(_MARGIN * term for term in (accumulation, rounding + drift, underflow * math.sqrt(width))))
+
+
+def possible_splits(device: torch.device, dtype: torch.dtype, rows: int, count: int, depth: int) -> int:
+    """cuBLAS splits the depth of a product whose result is too small to fill the GPU. It adds the parts up in the
+    result's type, unless PyTorch forbids that."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return 1
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    if not getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction"):
+        return 1
+    blocks = math.ceil(rows / 128) * math.ceil(count / 256)
+    return max(1, min(MOST_SPLITS, depth // 64, 2 * _processors(device) // blocks))
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def input_rounding(device: torch.device) -> float:
     """Nonzero where fp32 products are allowed to shorten their inputs, as with TF32."""
-    return _MARGIN * 2 * _SHORTENED_INPUTS.get(fp32_precision(device), 0.0)
+    return rounding_of(fp32_precision(device))
+
+
+def rounding_of(precision: str) -> float:
+    return _MARGIN * 2 * _SHORTENED_INPUTS.get(precision, 0.0)
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +97,7 @@ class Tables:
     Attributes:
         sums: Wᵀ·s.
         norms: The Frobenius norm of W's tile.
-        reach: The largest norm of one of its columns, where inputs are shortened; else ``None``.
+        reach: Where inputs are shortened, their round-off times the largest norm of one of its columns.
     """
 
     width: int
@@ -83,9 +110,12 @@ class Tables:
     allowance: Allowance
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor | None, width: int = WIDE_TILE) -> "Tables":
+    def of(
+        cls, weight: Tensor, bias: Tensor | None, width: int = WIDE_TILE, shortening: float | None = None
+    ) -> "Tables":
         """``weight`` is outputs by inputs, with any strides, in the type that the product uses."""
         count, depth = weight.shape
+        shortening = input_rounding(weight.device) if shortening is None else shortening
         width, vector = min(width, count), signs(count, weight.device)
         sums, norms, reach = [], [], []
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
@@ -97,8 +127,9 @@ class Tables:
                         (tile_signs[0] @ tile[0])[None] if len(tile) == 1 else (tile_signs[:, None] @ tile)[:, 0]
                     )
                     norms.append(_frobenius(tile))
-                    if input_rounding(weight.device):
-                        reach.append(torch.linalg.vector_norm(tile, dim=1).amax(1))
+                    if shortening:
+                        columns = torch.linalg.vector_norm(tile, dim=1)
+                        reach.append(shortening * (columns.amax(1) if depth else columns.sum(1)))
             all_norms = torch.cat(norms).clamp_(min=SMALLEST_NORM)
             if bias is None:
                 bias_sums = bias_norms = torch.zeros_like(all_norms)
@@ -116,26 +147,40 @@ def _frobenius(tile: Tensor) -> Tensor:
     return torch.linalg.vector_norm(torch.linalg.vector_norm(tile, dim=inner), dim=1)
 
 
-def excess(inputs: Tensor, outputs: Tensor, tables: Tables) -> Tensor:
-    """For each row and tile, its discrepancy over its allowance; above 1 is a mismatch. Nothing waits for the device.
-
-    A row whose inputs are not finite cannot be judged, and gets 0.
-    """
-    limits = tables.allowance
+def excess(inputs: Tensor, outputs: Tensor, tables: Tables, *, may_overflow: bool = False) -> Tensor:
+    """For each row and tile, its discrepancy over its allowance. Nothing waits for the device."""
+    depth, (height, count), dtype = inputs.shape[1], outputs.shape, outputs.dtype
+    limits = allowance(dtype, depth, tables.width, possible_splits(inputs.device, dtype, height, count, depth))
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
         rows = inputs.float()
         expected = torch.addmm(tables.bias_sums, rows, tables.sums.T)
-        length = _row_norms(rows).clamp_(min=SMALLEST_NORM)
-        bound = torch.addcmul(tables.bias_norms, length, tables.norms)
         parts = [part.permute(2, 0, 1) for part in tiles((outputs * tables.signs).T, tables.width)]
         found = torch.cat([part.sum(2) for part in parts], dim=1)
-        # A huge wrong value must not widen its own allowance.
-        sizes = torch.cat([torch.linalg.vector_norm(part, dim=2) for part in parts], dim=1).fmin(bound)
-        allowed = limits.accumulation * bound + limits.output * (sizes + tables.bias_norms) + limits.floor
-        if tables.reach is not None:
-            allowed += input_rounding(inputs.device) * length * tables.reach
-        ratios = ((found - expected).abs_() / allowed).nan_to_num_(nan=math.inf, posinf=math.inf)
-        return ratios.masked_fill_(~(expected + allowed).isfinite(), 0)
+        sizes = torch.cat([torch.linalg.vector_norm(part, dim=2) for part in parts], dim=1)
+        return ratios(found, expected, sizes, _row_norms(rows).clamp_(min=SMALLEST_NORM), tables, limits, may_overflow)
+
+
+def ratios(
+    found: Tensor,
+    expected: Tensor,
+    sizes: Tensor,
+    lengths: Tensor,
+    tables: Tables,
+    limits: Allowance,
+    may_overflow: bool,
+) -> Tensor:
+    """Above 1 is a mismatch. ``sizes`` and ``lengths`` are the norms of outputs and inputs, and tiles come last.
+
+    A row whose inputs are not finite cannot be judged, and gets 0.
+    """
+    bound = torch.addcmul(tables.bias_norms, lengths, tables.norms)
+    # A huge wrong value must not widen its own allowance.
+    allowed = limits.accumulation * bound + limits.output * (sizes.fmin(bound) + tables.bias_norms) + limits.floor
+    if tables.reach is not None:
+        allowed += lengths * tables.reach
+    excesses = ((found - expected).abs_() / allowed).nan_to_num_(nan=math.inf, posinf=math.inf)
+    unjudged = ~(expected + allowed).isfinite()
+    return excesses.masked_fill_(unjudged | sizes.isinf() if may_overflow else unjudged, 0)
 
 
 def _row_norms(rows: Tensor) -> Tensor:

@@ -1,30 +1,49 @@
 """The fused scheme on a GPU: each program checks the tile that it has just computed, from its registers."""
 
-import torch
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_llmft.abft.tables import SMALLEST_NORM, Tables
+from lightning_llmft.abft.triton_checks import largest_excess, launch, zero_on
 
 ROWS, TILE, DEPTH = 16, 64, 64
+# A convolution has a row for each position of its output, and so many more.
+POSITIONS = 64
 
 
 @triton.jit
 def checked_product(  # type: ignore[no-untyped-def]
-    x, weight, bias, y, flips, signs, sums, norms, bias_sums, bias_norms, excesses,
+    x, weight, bias, y, flips, signs, sums, norms, bias_sums, bias_norms, worst,
     rows, count, depth, column_stride, depth_stride, accumulation, output, floor, smallest_norm,
     HAS_BIAS: tl.constexpr, HAS_FLIPS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, OUT_HEIGHT: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    TALL: tl.constexpr, WIDE: tl.constexpr, STRIDE_DOWN: tl.constexpr, STRIDE_ACROSS: tl.constexpr,
+    PAD_TOP: tl.constexpr, PAD_LEFT: tl.constexpr, DILATION_DOWN: tl.constexpr, DILATION_ACROSS: tl.constexpr,
 ):  # fmt: skip
-    tile, band = tl.program_id(0), tl.program_id(1)
-    row = (band * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    """A convolution as a product whose rows are its patches. A linear layer is one over images of a single pixel."""
+    tiles = tl.cdiv(count, TILE)
+    tile, band = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    row = band.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tile * TILE + tl.arange(0, TILE)).to(tl.int64)
+    sample, position = row // (OUT_HEIGHT * OUT_WIDTH), row % (OUT_HEIGHT * OUT_WIDTH)
     product = tl.zeros((ROWS, TILE), tl.float32)
     expected = tl.zeros((ROWS,), tl.float32)
     squares = tl.zeros((ROWS,), tl.float32)
     for start in range(0, depth, DEPTH):
         k = (start + tl.arange(0, DEPTH)).to(tl.int64)
-        inputs = tl.load(x + row[:, None] * depth + k[None, :], (row[:, None] < rows) & (k[None, :] < depth), 0.0)
+        source = sample[:, None] * (depth // (TALL * WIDE)) + (k // (TALL * WIDE))[None, :]
+        exists = (row[:, None] < rows) & (k[None, :] < depth)
+        if HEIGHT * WIDTH * TALL * WIDE * OUT_HEIGHT * OUT_WIDTH > 1 or PAD_TOP + PAD_LEFT > 0:
+            down = (position // OUT_WIDTH * STRIDE_DOWN - PAD_TOP)[:, None] + (k // WIDE % TALL * DILATION_DOWN)[
+                None, :
+            ]
+            across = (position % OUT_WIDTH * STRIDE_ACROSS - PAD_LEFT)[:, None] + (k % WIDE * DILATION_ACROSS)[None, :]
+            source = (source * HEIGHT + down) * WIDTH + across
+            exists &= (down >= 0) & (down < HEIGHT) & (across >= 0) & (across < WIDTH)
+        inputs = tl.load(x + source, exists, 0.0)
         at = weight + column[None, :] * column_stride + k[:, None] * depth_stride
         weights = tl.load(at, (column[None, :] < count) & (k[:, None] < depth), 0.0)
         product = tl.dot(inputs, weights, product, input_precision="ieee")
@@ -34,7 +53,7 @@ def checked_product(  # type: ignore[no-untyped-def]
         squares += tl.sum(wide * wide, 1)
     if HAS_BIAS:
         product += tl.load(bias + column, column < count, 0.0).to(tl.float32)[None, :]
-    place = row[:, None] * count + column[None, :]
+    place = (sample[:, None] * count + column[None, :]) * (OUT_HEIGHT * OUT_WIDTH) + position[:, None]
     inside = (row[:, None] < rows) & (column[None, :] < count)
     result = product.to(y.dtype.element_ty)
     if HAS_FLIPS:
@@ -48,25 +67,32 @@ def checked_product(  # type: ignore[no-untyped-def]
     bias_norm = tl.load(bias_norms + tile)
     bound = tl.maximum(tl.sqrt(squares), smallest_norm) * tl.load(norms + tile) + bias_norm
     size = tl.sqrt(tl.sum(stored * stored, 1))
-    allowed = accumulation * bound + output * (tl.where(size < bound, size, bound) + bias_norm) + floor
-    ratio = tl.abs(found - expected) / allowed
-    ratio = tl.where(ratio == ratio, ratio, float("inf"))
-    can_judge = (row < rows) & (tl.abs(expected + allowed) < float("inf"))
-    tl.store(excesses + band * tl.num_programs(0) + tile, tl.max(tl.where(can_judge, ratio, 0.0), 0))
+    tl.atomic_max(
+        worst, largest_excess(found, expected, size, bound, bias_norm, accumulation, output, floor, row < rows)
+    )
+
+
+# The kernel's last arguments, as ``convolution.window_of`` orders them.
+ONE_PIXEL = (1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 1)
 
 
 def fused(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tables: Tables, flips: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The product of contiguous rows, and each program's largest excess. ``flips`` is XORed in before the check."""
-    (rows, depth), count = x.shape, len(weight)
-    grid = triton.cdiv(count, TILE), triton.cdiv(rows, ROWS)
-    y, excesses = x.new_empty(rows, count), x.new_empty(grid[0] * grid[1], dtype=torch.float32)
-    with torch.cuda.device(x.device.index if x.is_cuda else -1):
-        checked_product[grid](
-            x, weight, x if bias is None else bias.contiguous(), y, x if flips is None else flips,
-            tables.signs, tables.sums, tables.norms, tables.bias_sums, tables.bias_norms, excesses,
-            rows, count, depth, *weight.stride(), *tables.allowance, SMALLEST_NORM,
-            bias is not None, flips is not None, ROWS, TILE, DEPTH,
-        )  # fmt: skip
-    return y, excesses
+    x: Tensor,
+    y: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tables: Tables,
+    flips: Tensor | None,
+    window: tuple[int, ...] = ONE_PIXEL,
+) -> Tensor:
+    """Fills ``y`` from ``x``, both contiguous, and returns the largest excess."""
+    (count, depth), worst = weight.shape, zero_on(x.device)
+    rows, height = y.numel() // count, ROWS if window == ONE_PIXEL else POSITIONS
+    launch(
+        checked_product, (math.ceil(count / TILE) * math.ceil(rows / height),),
+        x, weight, x if bias is None else bias.contiguous(), y, x if flips is None else flips,
+        tables.signs, tables.sums, tables.norms, tables.bias_sums, tables.bias_norms, worst,
+        rows, count, depth, *weight.stride(), *tables.allowance, SMALLEST_NORM,
+        bias is not None, flips is not None, height, TILE, DEPTH, *window,
+    )  # fmt: skip
+    return worst

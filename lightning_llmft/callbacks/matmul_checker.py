@@ -18,7 +18,7 @@ from lightning_llmft.text import say
 
 
 class MatmulChecker(LLMFTCallback, MatmulCheckerPart):
-    """Checks the products of ``nn.Linear`` and ``Conv1D`` layers against checksums.
+    """Checks the products of linear layers, convolutions and experts against checksums.
 
     In training it checks both backward products too, and a mismatch is an alarm, which ``DualRecovery`` repairs.
     In validation, test and prediction it computes a wrong product again by itself.

@@ -21,7 +21,7 @@ from lightning_llmft.faults.fault import Fault
 from lightning_llmft.faults.targets import optimizer_tensors
 from lightning_llmft.measure.index import TrainingState
 from lightning_llmft.pytorch.modules import is_layer, main_output, matching, plain_name
-from lightning_llmft.pytorch.products import is_product
+from lightning_llmft.pytorch.products import has_products
 
 _STEPS = 4
 
@@ -132,7 +132,8 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
         products = {
             "forward": name in seen.called,
             "input_grad": name in seen.passes_gradient,
-            "weight_grad": name in seen.called and id(getattr(module, "weight", None)) in seen.trained,
+            "weight_grad": name in seen.called
+            and any(id(one) in seen.trained for one in own.values() if one.dim() > 1),
         }
         target = Target(
             name=name,
@@ -142,7 +143,7 @@ def _targets(model: nn.Module, seen: _Survey, patterns: list[str], problems: lis
             parameters=list(own),
             trained=[key for key, weight in own.items() if id(weight) in seen.trained],
             stateful=[key for key, weight in own.items() if id(weight) in seen.stateful],
-            products=[product for product, runs in products.items() if runs and name and is_product(module)],
+            products=[product for product, runs in products.items() if runs and name and has_products(module)],
         )
         counted.update(map(id, own.values()))
         if target.has_output or own:

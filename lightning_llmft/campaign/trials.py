@@ -31,7 +31,7 @@ class Target:
         has_gradient: Whether the backward pass reaches that output.
         trained: Those of ``parameters`` that get a gradient.
         stateful: Those for which the optimizer keeps a tensor.
-        products: Those that it computes, if it is a linear layer.
+        products: Those that it computes, if it is a linear layer, a convolution or a stack of experts.
     """
 
     name: str

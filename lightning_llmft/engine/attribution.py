@@ -124,7 +124,8 @@ class FaultAttribution:
         if updated := self._devices_of(self.wrongly_updated):
             return updated & computing or updated  # step counters lie on the host
         # Later products may be wrong because the first was. An offloaded weight is multiplied elsewhere.
-        return self._devices_of([f"{one.layer}.weight".lstrip(".") for one in self.mismatches[:1]]) & computing
+        layers, slots = [one.layer for one in self.mismatches[:1]], self._loop.state.latest_index.slots
+        return self._devices_of([name for name in slots if name.rpartition(".")[0] in layers]) & computing
 
     def _devices_of(self, names: Sequence[str]) -> set[torch.device]:
         """Empty unless all are known."""

@@ -33,7 +33,7 @@ class Fault:
     Args:
         site: ``activation`` (a module's output), ``activation_grad`` (the gradient of that output),
             ``weight_grad``, ``weight``, ``optimizer_state``, ``update`` (what the optimizer writes), ``loss``,
-            ``communication`` (a gradient on its way between ranks), ``matmul`` (a linear layer's product, before
+            ``communication`` (a gradient on its way between ranks), ``matmul`` (a product or convolution, before
             any check of it) or ``operator`` (one execution of one operator in a training pass).
         step: ``trainer.global_step`` before that step's update.
         rate: In place of ``step``: the chance that a new fault of this description arises at each step. For a

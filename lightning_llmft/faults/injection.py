@@ -136,7 +136,10 @@ class Injection:
             elif strike.fault.site == "matmul":
                 strike.target = strike.draw("target").choice(list(layers := self._products[strike.index]))
                 at_product = functools.partial(self._at_product, strike)
-                strike_product(layers[strike.target], strike.fault.product, at_product, self._pass_hooks)
+                layer, draw = layers[strike.target], strike.draw("weight")
+                strike_product(
+                    layer, strike.fault.product, at_product, draw, self._pass_hooks, has_begun=not strike.target
+                )
             elif strike.fault.site in ("weight", "optimizer_state"):
                 self._strike_stored(strike)
             elif strike.fault.site in ("weight_grad", "communication") and self._parameter(strike) is not None:

@@ -1,6 +1,7 @@
 """Ways for Python to alter a tensor or its gradient: an operator that survives compiling, and a layer's products."""
 
 import itertools
+import random
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_llmft.pytorch.products import call_their_taps, is_transposed, taps
+from lightning_llmft.pytorch.multiplications import Call, OnProducts, on_gradients
+from lightning_llmft.pytorch.products import (
+    call_their_taps,
+    calls_products,
+    is_transposed,
+    matrix_size,
+    matrix_sizes,
+    taps,
+)
 
 # Receives a private copy to alter in place, and whether it is a gradient.
 Listener = Callable[[Tensor, bool], None]
@@ -48,21 +57,68 @@ def _tap_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
 tap.register_autograd(_tap_gradient, setup_context=_remember_key)
 
 
-def strike_product(module: nn.Module, product: str, strike: Callable[[Tensor], None], hooks: ExitStack) -> None:
-    """Until ``hooks`` is closed, ``strike`` gets each such result. A weight gradient is outputs by inputs."""
-    if module in call_their_taps:
-        earlier = taps.get(id(module))
+def strike_product(
+    module: nn.Module,
+    product: str,
+    strike: Callable[[Tensor], None],
+    draw: random.Random,
+    hooks: ExitStack,
+    *,
+    has_begun: bool = False,
+) -> None:
+    """Until ``hooks`` is closed, ``strike`` gets each such result. A weight gradient is outputs by inputs.
 
-        def tap(name: str, result: Tensor) -> None:
+    Experts have several weights, and one is drawn. ``has_begun`` says that the call of ``module`` may be under way.
+    """
+    sizes = matrix_sizes(module) if calls_products(module) else []
+    size = draw.choice(sizes) if len(sizes) > 1 else None
+
+    def own_tap(name: str, result: Tensor, *_: Tensor) -> None:
+        if name == product:
+            strike(result)
+
+    if module in call_their_taps:
+        key = id(module) if size is None else (id(module), size)
+        earlier = taps.get(key)
+
+        def both(name: str, result: Tensor) -> None:
             if earlier:
                 earlier(name, result)
-            if name == product:
-                strike(result)
+            own_tap(name, result)
 
-        hooks.callback(taps.update, {id(module): earlier}) if earlier else hooks.callback(taps.pop, id(module))
-        taps[id(module)] = tap
-        return
+        hooks.callback(taps.update, {key: earlier}) if earlier else hooks.callback(taps.pop, key)
+        taps[key] = both
+    elif calls_products(module):
+        _strike_calls(module, size, own_tap, hooks, has_begun)
+    else:
+        _strike_linear(module, product, strike, hooks)
 
+
+def _strike_calls(
+    module: nn.Module, size: int | None, own_tap: Callable[..., None], hooks: ExitStack, has_begun: bool
+) -> None:
+    def compute(call: Call, run: Callable[[], Tensor]) -> Tensor:
+        result = run()
+        if size in (None, matrix_size(call.weight.shape)):
+            own_tap("forward", result)
+            on_gradients(call, result, own_tap)
+        return result
+
+    within = ExitStack()
+
+    def before(*_: Any) -> None:
+        within.close()
+        within.enter_context(OnProducts(compute))
+
+    hooks.callback(module.register_forward_pre_hook(before).remove)
+    # Modes must end in the reverse of the order in which they began.
+    hooks.callback(module.register_forward_hook(lambda *_: within.close(), prepend=True, always_call=True).remove)
+    hooks.callback(within.close)
+    if has_begun:
+        before()
+
+
+def _strike_linear(module: nn.Module, product: str, strike: Callable[[Tensor], None], hooks: ExitStack) -> None:
     def struck(result: Tensor) -> Tensor:
         copy = result.clone()
         strike(copy.T if product == "weight_grad" and is_transposed(module) else copy)

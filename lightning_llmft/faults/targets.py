@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from lightning_llmft.errors import ConfigurationError
 from lightning_llmft.faults.fault import MODULE_SITES, Fault
 from lightning_llmft.pytorch.modules import is_layer, matching, plain_name
-from lightning_llmft.pytorch.products import is_product
+from lightning_llmft.pytorch.products import has_products
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -29,13 +29,13 @@ def modules_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
 
 
 def products_for(fault: Fault, model: nn.Module) -> dict[str, nn.Module]:
-    """The linear layers that match, or lie inside a module that does."""
-    layers = {plain_name(name): module for name, module in model.named_modules() if is_product(module)}
+    """The layers with products that match, or lie inside a module that does."""
+    layers = {plain_name(name): module for name, module in model.named_modules() if has_products(module)}
     if fault.module is not None:
         inside = {inner for module in modules_for(fault, model).values() for inner in module.modules()}
         layers = {name: module for name, module in layers.items() if module in inside}
     if not layers:
-        raise ConfigurationError(f"Fault ({fault}): there is no nn.Linear or Conv1D to strike.")
+        raise ConfigurationError(f"Fault ({fault}): there is no nn.Linear, convolution or stack of experts to strike.")
     return layers
 
 

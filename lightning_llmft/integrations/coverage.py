@@ -44,7 +44,8 @@ class CoverageSurvey:
             "Updates": self._update(),
             "Recomputation": self._recomputation(),
             "Operators": self._operators(),
-            "Products": "The linear layers' products, against checksums, in every step." * bool(self._probes.products),
+            "Products": "Linear layers, convolutions and experts, against checksums, in every step."
+            * bool(self._probes.products),
             "Replicas": self._replicas(),
         }
         checks = [{"check": name, "covers": text} for name, text in covered.items() if text]

@@ -19,7 +19,9 @@ class Option(NamedTuple):
 
 OPTIONS = {
     "recovery": Option(None, "flag", "repair faults (the default); without it they are only reported"),
-    "check_matmuls": Option(None, "flag", "also check each linear layer's products against checksums"),
+    "check_matmuls": Option(
+        None, "flag", "also check the products of linear layers, convolutions and experts against checksums"
+    ),
     "faults": Option(None, "fault", "a drill: inject a fault, such as site=activation,step=20,bits=30"),
     "budget": Option("FaultDetector", "number", "share of step time for running operators twice"),
     "false_alarm_rate": Option("FaultDetector", "number", "share of clean steps that may raise an alarm"),

@@ -6,14 +6,13 @@ from torch.utils.data import DataLoader
 
 from lightning_llmft import DualRecovery, Fault, FaultDetector, FaultInjector, MatmulChecker, UnrecoverableFault
 from lightning_llmft.finetune import CausalLM
+from tests.abft.passes import PRODUCTS
 from tests.distributed.strategies import blamed, expect, under
 from tests.frameworks.loops import FRAMEWORKS
 from tests.ranks import on_ranks
 from tests.support import TinyLM, assert_same, bits, fit, make_trainer, recover, sequences, weight_fault
 
 pytestmark = pytest.mark.slow
-
-PRODUCTS = ["forward", "input_grad", "weight_grad"]
 
 
 def small_fault(product, step=3, **fields):
@@ -64,6 +63,37 @@ def test_conv1d_lora_and_checkpointing(product, options):
         [fault], others=lambda: [MatmulChecker()], make_model=lambda: CausalLM("tiny", **options), data=data, steps=5
     )
     assert run.incidents == [(3, "transient", "replay")]
+
+
+class Convolved(TinyLM):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Conv1d(self.embed.embedding_dim, self.embed.embedding_dim, 3, padding=2)
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.mix(self.embed(tokens).mT)[..., :-2].mT))
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_convolution(product, precision):
+    fault = small_fault(product, module="mix", count=40)
+    run = recover([fault], others=lambda: [MatmulChecker()], make_model=Convolved, precision=precision, steps=5)
+    assert run.incidents == [(3, "transient", "replay")]
+    assert [(one.layer, one.product) for one in run.callback(MatmulChecker).detections] == [("mix", product)]
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}], ids=str)
+def test_experts(product, options):
+    def data():
+        return DataLoader([{"input_ids": row, "labels": row} for row in sequences(32)], batch_size=4)
+
+    fault, model = small_fault(product, module="*.1.mlp.experts", count=20), lambda: CausalLM("tiny-mixtral", **options)
+    run = recover([fault], others=lambda: [MatmulChecker()], make_model=model, data=data, steps=5)
+    assert run.incidents == [(3, "transient", "replay")]
+    first = run.callback(MatmulChecker).detections[0]
+    assert (first.layer, first.product) == ("model.model.layers.1.mlp.experts", product)
 
 
 def test_reentrant_checkpointing_and_a_rollback():

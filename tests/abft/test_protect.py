@@ -142,7 +142,7 @@ def test_a_small_mismatch_that_repeats_warns_once():
 def test_a_flip_in_the_checksums_themselves_is_no_wrong_weight():
     model, x = mlp(), torch.randn(2, 16)
     expected, handle = model(x), abft.protect(model, "global")
-    flip(handle._layers[0]._by_dtype[torch.float32].tables.sums, 25)
+    flip(handle._layers[0]._by_dtype[torch.float32].tabulated.tables.sums, 25)
     assert torch.equal(model(x), expected) and len(handle.detections) == 1
 
 

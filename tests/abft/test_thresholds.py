@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
+from lightning_llmft.abft import tables
+from lightning_llmft.abft.backends import tabulated
 from lightning_llmft.abft.product import Product
 from lightning_llmft.abft.tables import DTYPES, excess
 from lightning_llmft.pytorch.bits import bit_mask, words
@@ -37,7 +39,7 @@ def test_every_scheme_computes_the_product_and_finds_no_fault(rows, count, depth
     x, weight = KINDS[kinds[0]]((rows, depth)).to(dtype), (KINDS[kinds[1]]((count, depth)) / 50).to(dtype)
     weight, bias = weight.T.contiguous().T if transposed else weight, torch.randn(count).to(dtype) if has_bias else None
     product, y = Product(weight, bias, dtype), linear(x, weight, bias)
-    assert torch.as_tensor(product.check(x, y, rows)).max() < 1 and excess(x, y, product.tables).max() < 1
+    assert torch.as_tensor(product.check(x, y, rows)).max() < 1 and excess(x, y, product.tabulated.tables).max() < 1
     if product.can_fuse(rows):
         fused, found = product.fused(x, rows)
         scale = float((x.float().abs() @ weight.float().abs().T).max()) + has_bias
@@ -78,3 +80,51 @@ def test_products_that_shorten_their_inputs_get_room_for_it(request):
         torch.set_float32_matmul_precision("medium")
         request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     assert Product(weight, None, x.dtype).check(x, short, 8).max() < 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("by_columns", list(itertools.product([False, True], repeat=3)), ids=str)
+def test_the_compiled_check_agrees_with_the_eager_one_in_any_layout(by_columns, dtype):
+    torch.manual_seed(0)
+    for rows, count, depth in ((2100, 3, 19), (5, 2100, 1100), (1, 1, 1)):
+        x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, depth), (count, depth), (count,)))
+        y = linear(x.float(), weight.float(), bias.float()).to(dtype)
+        x, weight, y = (one.T.contiguous().T if by else one for one, by in zip((x, weight, y), by_columns, strict=True))
+        compiled = tabulated(weight, bias, dtype)
+        assert compiled.check(x, y) < 1
+        y[-1, -1] += 500
+        assert compiled.check(x, y) == pytest.approx(
+            float(excess(x, y, tables.Tables.of(weight, bias)).max()), rel=0.01
+        )
+
+
+def split_product(x, weight, splits):
+    """Each part is rounded and added to the result in its own type, as cuBLAS may do."""
+    parts = zip(x.float().chunk(splits, 1), weight.float().chunk(splits, 1), strict=True)
+    return sum(linear(*part).to(x.dtype) for part in parts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("splits", [2, 4, 32])
+def test_a_product_whose_depth_is_split_gets_room_for_it(splits, dtype, monkeypatch):
+    torch.manual_seed(0)
+    unaware, aware = [], []
+    for kind, count in itertools.product(("normal", "positive", "outliers"), (1, 8, 256)):
+        x, weight = KINDS[kind]((300, 2048)).to(dtype), (torch.randn(count, 2048) / 50).to(dtype)
+        y, known = split_product(x, weight, splits), tables.Tables.of(weight, None)
+        for assumed, found in ((1, unaware), (splits, aware)):
+            monkeypatch.setattr(tables, "possible_splits", lambda *_, assumed=assumed: assumed)
+            found.append(float(excess(x, y, known).max()))
+    assert max(aware) < 0.6 and max(unaware) > 0.75
+
+
+def test_only_small_results_in_half_precision_on_a_gpu_may_be_split(monkeypatch, request):
+    monkeypatch.setattr(tables, "_processors", lambda _: 132)
+    gpu, decoding = torch.device("cuda", 0), (1, 4096, 4096)
+    assert tables.possible_splits(gpu, torch.bfloat16, *decoding) == 16
+    assert tables.possible_splits(gpu, torch.bfloat16, 4096, 4096, 4096) == 1
+    assert tables.possible_splits(gpu, torch.float32, *decoding) == 1
+    assert tables.possible_splits(torch.device("cpu"), torch.bfloat16, *decoding) == 1
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True))
+    assert tables.possible_splits(gpu, torch.bfloat16, *decoding) == 1

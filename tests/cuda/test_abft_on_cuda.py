@@ -6,19 +6,40 @@ import torch
 from lightning_llmft import Fault, FaultInjector, MatmulChecker, abft
 from lightning_llmft.abft.tables import DTYPES
 from lightning_llmft.finetune.tiny import tiny_model
+from tests.abft.passes import checked_pass, doubled
 from tests.abft.test_matmul_checker import PRODUCTS, small_fault
-from tests.abft.test_triton import check_kernel
+from tests.abft.test_triton import check_experts, check_fused, check_global
 from tests.support import recover
 
 
-def test_the_kernel():
-    check_kernel("cuda", DTYPES)
+def test_the_kernels():
+    check_fused("cuda", DTYPES)
+    check_global("cuda", DTYPES)
+    check_experts("cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "count", "depth"), [(1, 8, 4096), (16, 1024, 14336), (8192, 16, 4096), (4096, 1024, 4096)]
+)
+def test_shapes_that_cublas_splits_raise_no_alarm(rows, count, depth, dtype):
+    layer = torch.nn.Linear(depth, count, device="cuda", dtype=dtype)
+    assert checked_pass(layer, torch.randn(rows, depth, device="cuda", dtype=dtype))[2] == []
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("groups", [1, 4, 64])
+def test_cudnns_convolutions(groups, autocast):
+    layer, x = torch.nn.Conv2d(64, 64, 3, padding=1, groups=groups).cuda(), torch.randn(8, 64, 28, 28, device="cuda")
+    assert checked_pass(layer, x, [], autocast)[2] == []
+    assert checked_pass(layer, x, [doubled("forward")], autocast)[2]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scheme", ["global", "fused", "auto"])
-def test_generate_is_repaired(scheme, dtype):
-    model, prompt = tiny_model("tiny-llama").to("cuda", dtype).eval(), torch.arange(40, device="cuda").view(2, 20)
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-mixtral"])
+def test_generate_is_repaired(name, scheme, dtype):
+    model, prompt = tiny_model(name).to("cuda", dtype).eval(), torch.arange(40, device="cuda").view(2, 20)
     handle = abft.protect(model, scheme)
     expected = model.generate(prompt, max_new_tokens=8)
     assert handle.detections == []
