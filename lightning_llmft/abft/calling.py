@@ -37,6 +37,8 @@ class CheckedCalls(CheckedLayer):
         return [] if self.is_offloaded or not all(is_plain(one) and not one.is_meta for one in held) else held
 
     def _marks_of(self, held: list[Tensor]) -> tuple[object, ...]:
+        if held[0].is_cpu:
+            return marks_of(held)
         return *marks_of(held), fp32_precision(held[0].device), convolution_precision(held[0].device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 The signed sum of the filters is itself a filter, and what it gives must be the signed sum of the outputs.
 """
 
+import functools
 import math
 from dataclasses import replace
 
@@ -22,6 +23,21 @@ Size = torch.Size | None
 
 def size_of(call: Convolution) -> Size:
     return call.left.shape if call.left.dim() == call.weight.dim() and call.left.is_contiguous() else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _output_shape(size: torch.Size, filters: torch.Size, geometry: Geometry) -> tuple[int, ...]:
+    axes = zip(size[2:], filters[2:], geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    sizes = ((old + 2 * pad - step * (reach - 1) - 1) // stride + 1 for old, reach, stride, pad, step in axes)
+    return size[0], filters[0], *sizes
+
+
+@functools.lru_cache(maxsize=1024)
+def window_of(size: torch.Size, filters: torch.Size, geometry: Geometry) -> tuple[int, ...]:
+    """Down and across: the input, the output, the filter, the stride, the padding and the dilation."""
+    pairs = size[2:], _output_shape(size, filters, geometry)[2:], filters[2:], *geometry[:3]
+    # One dimension is a single row.
+    return tuple(value for down, pair in zip((1, 1, 1, 1, 0, 1), pairs, strict=True) for value in (down, *pair)[-2:])
 
 
 def _tables(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, groups: int, splits: int = 1) -> Tables:
@@ -47,29 +63,17 @@ class ConvolutionProduct:
         self._kernels = cpu.kernels_for(self.tables, dtype, *held) if self._is_simple else None
         self._narrow_tables: Tables | None = None
 
-    def _output_shape(self, size: torch.Size) -> tuple[int, ...]:
-        axes = zip(size[2:], self._filters[2:], *self._geometry[:3], strict=True)
-        sizes = ((old + 2 * pad - step * (reach - 1) - 1) // stride + 1 for old, reach, stride, pad, step in axes)
-        return size[0], self._filters[0], *sizes
-
-    def window_of(self, size: torch.Size) -> tuple[int, ...]:
-        """Down and across: the input, the output, the filter, the stride, the padding and the dilation."""
-        pairs = zip(
-            (1, 1, 1, 1, 0, 1),
-            (size[2:], self._output_shape(size)[2:], self._filters[2:], *self._geometry[:3]),
-            strict=True,
-        )
-        return tuple(value for down, pair in pairs for value in (down, *pair)[-2:])
-
     def can_fuse(self, size: Size) -> bool:
         if not (size and self._is_simple and self._is_native):
             return False
-        if size[1] != self._filters[1] or min(self._output_shape(size)) < 1:  # the library names the error
+        if (
+            size[1] != self._filters[1] or min(_output_shape(size, self._filters, self._geometry)) < 1
+        ):  # the library names the error
             return False
         return self._kernels.can_fuse if self._kernels else backends.has_triton(self._weight.device)
 
     def intensity(self, size: torch.Size) -> float:
-        outputs = math.prod(self._output_shape(size))
+        outputs = math.prod(_output_shape(size, self._filters, self._geometry))
         return (
             2
             * outputs
@@ -78,9 +82,10 @@ class ConvolutionProduct:
         )
 
     def check(self, call: Convolution, y: Tensor, size: Size) -> Excess:
-        x, y = call.batch_of(call.left).to(self.dtype), call.batch_of(y)
+        x = call.left if call.left.dtype == self.dtype else call.left.detach().to(self.dtype)
         if self._kernels is not None and size and y.is_contiguous():
-            return self._kernels.convolve(x, y, self.window_of(size), multiplies=False)
+            return self._kernels.convolve(x, y, window_of(size, self._filters, self._geometry), multiplies=False)
+        x, y = call.batch_of(x), call.batch_of(y)
         stride, padding, dilation, groups = self._geometry
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             x, filters = x.float(), self.tables.sums.reshape(groups, *self._filters[1:])
@@ -90,8 +95,8 @@ class ConvolutionProduct:
             return _excess(y, expected, _patch_norms(x, groups, self._filters), self.tables, self._may_overflow)
 
     def fused(self, call: Convolution, size: torch.Size, flips: Tensor | None = None) -> tuple[Tensor, Excess]:
-        x, window = call.left, self.window_of(size)
-        y = x.new_empty(self._output_shape(size))
+        x, window = call.left, window_of(size, self._filters, self._geometry)
+        y = x.new_empty(_output_shape(size, self._filters, self._geometry))
         if self._kernels is not None:
             return y, self._kernels.convolve(x, y, window, flips, multiplies=True)
         kernel = triton_module("kernel")
