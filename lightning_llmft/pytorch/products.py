@@ -1,6 +1,7 @@
 """The layers that compute matrix products, and the point inside them at which hardware may go wrong."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -111,4 +112,5 @@ def _set_fp32_precision(device: torch.device, precision: str) -> None:
 
 def described(layer: str, product: str, excess: float) -> str:
     subject = f"the {PRODUCTS[product]} of {layer or 'the layer'}"
-    return f"{subject} missed its checksum by {times(excess)} what round-off explains"
+    size = f"{times(excess)} what" if math.isfinite(excess) else "far more than"
+    return f"{subject} missed its checksum by {size} round-off explains"
