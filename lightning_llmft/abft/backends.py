@@ -29,6 +29,8 @@ class Tabulated(Protocol):
 
 def tabulated(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, ends: Tensor | None = None) -> Tabulated:
     """Of ``weight`` and ``bias`` as they are once rounded to ``dtype``. Nothing of them is kept."""
+    if bias is not None and bias.shape != weight.shape[:1]:  # the kernels read one for each output
+        bias = bias.detach().expand(len(weight))
     if has_triton(weight.device):
         return triton_module("checks").DeviceTables(weight, bias, dtype)
     if weight.dim() == 3:

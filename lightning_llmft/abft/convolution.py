@@ -19,6 +19,8 @@ from lightning_llmft.pytorch.products import convolution_precision
 
 # An input's shape; or ``None`` where the kernels cannot read it.
 Size = torch.Size | None
+# A weight gradient has millions of terms, which kernels add up in blocks. An allowance for one chain would be blind.
+_LONGEST_SUM = 16_384
 
 
 def size_of(call: Convolution) -> Size:
@@ -51,9 +53,9 @@ def _tables(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, groups: int
 class ConvolutionProduct:
     """A convolution's ``Schemes``. The kernels take one of one or two dimensions, without groups."""
 
-    def __init__(self, call: Convolution, dtype: torch.dtype, *, may_overflow: bool = False) -> None:
+    def __init__(self, call: Convolution, dtype: torch.dtype) -> None:
         weight, bias, self._geometry = call.weight.detach(), call.bias, call.geometry
-        self.dtype, self._may_overflow, self._filters = dtype, may_overflow, weight.shape
+        self.dtype, self._filters = dtype, weight.shape
         self.shape: tuple[object, ...] = (weight.shape, call.geometry, dtype, weight.device)
         self._weight, self._bias = weight.flatten(1), None if bias is None else bias.detach()
         self.tables = _tables(self._weight, bias, dtype, call.geometry.groups)
@@ -81,7 +83,7 @@ class ConvolutionProduct:
             / (self.dtype.itemsize * (size.numel() + self._weight.numel() + outputs))
         )
 
-    def check(self, call: Convolution, y: Tensor, size: Size) -> Excess:
+    def check(self, call: Convolution, y: Tensor, size: Size, *, may_overflow: bool = False) -> Excess:
         x = call.left if call.left.dtype == self.dtype else call.left.detach().to(self.dtype)
         if self._kernels is not None and size and y.is_contiguous():
             return self._kernels.convolve(x, y, window_of(size, self._filters, self._geometry), multiplies=False)
@@ -92,7 +94,7 @@ class ConvolutionProduct:
             expected = torch.convolution(
                 x, filters, self.tables.bias_sums, stride, padding, dilation, False, [0], groups
             )
-            return _excess(y, expected, _patch_norms(x, groups, self._filters), self.tables, self._may_overflow)
+            return _excess(y, expected, _patch_norms(x, groups, self._filters), self.tables, may_overflow)
 
     def fused(self, call: Convolution, size: torch.Size, flips: Tensor | None = None) -> tuple[Tensor, Excess]:
         x, window = call.left, window_of(size, self._filters, self._geometry)
@@ -118,6 +120,24 @@ def _excess(result: Tensor, expected: Tensor, lengths: Tensor, tables: Tables, m
     return ratios(found, expected.flatten(2).mT, sizes, lengths, tables, tables.allowance, may_overflow).amax()
 
 
+def forward_check(call: Convolution, y: Tensor, *, may_overflow: bool) -> Excess:
+    return ConvolutionProduct(call, y.dtype).check(call, y, size_of(call), may_overflow=may_overflow)
+
+
+@torch.no_grad()
+def _tables_of_inputs(x: Tensor, filters: torch.Size, geometry: Geometry, dtype: torch.dtype) -> Tables:
+    """For the weight gradient. Each position of a filter meets only some of the input, and has their norm."""
+    groups, positions = geometry.groups, _output_shape(x.shape, filters, geometry)[2:]
+    tables = _tables(x.transpose(0, 1).flatten(1), None, dtype, groups)
+    with torch.autocast(x.device.type, enabled=False):
+        squares = x.unflatten(1, (groups, -1)).float().square().sum((0, 2))[None]
+        ones, narrow = squares.new_ones(1, groups, *positions), squares.new_empty(groups, 1, *filters[2:])
+        norms = _gradient(1, ones, squares, narrow, geometry).flatten(1).T.clamp(min=SMALLEST_NORM**2).sqrt_()
+    # A CPU's plain kernel adds up the samples in the output's type.
+    splits, depth = len(x) if x.is_cpu else MOST_SPLITS, min(len(x) * math.prod(positions), _LONGEST_SUM)
+    return replace(tables, norms=norms, allowance=allowance(dtype, depth, tables.width, splits))
+
+
 def checks_weight_gradient(channels_in_a_group: int) -> bool:
     """With one channel in a group, the sums would be a copy of the input, kept until the backward pass."""
     return channels_in_a_group > 1
@@ -127,12 +147,14 @@ def backward_check(call: Convolution, dtype: torch.dtype) -> BackwardCheck:
     """Both gradients are checked against those of a convolution with one input channel in each group."""
     x, geometry, filters, groups = call.batch_of(call.left), call.geometry, call.weight.shape, call.geometry.groups
     of_weight = of_inputs = None
-    # Some kernels add up the filter's positions, or the samples, in the output's type.
     if call.left.requires_grad:
         by_channel = call.weight.detach().unflatten(0, (groups, -1)).transpose(1, 2).reshape(x.shape[1], -1)
-        of_weight = _tables(by_channel, None, dtype, groups, filters[2:].numel())
+        # Some kernels add up the patches that overlap in the output's type.
+        axes = zip(filters[2:], geometry.stride, geometry.dilation, strict=True)
+        overlaps = math.prod(math.ceil(size / stride) if step == 1 else size for size, stride, step in axes)
+        of_weight = _tables(by_channel, None, dtype, groups, overlaps)
     if call.weight.requires_grad and checks_weight_gradient(filters[1]):
-        of_inputs = _tables(x.transpose(0, 1).flatten(1), None, dtype, groups, max(len(x), MOST_SPLITS))
+        of_inputs = _tables_of_inputs(x, filters, geometry, dtype)
     narrow_inputs, narrow_filters = (len(x), groups, *x.shape[2:]), (filters[0], 1, *filters[2:])
 
     def check(product: str, result: Tensor, gradient: Tensor) -> Excess | None:

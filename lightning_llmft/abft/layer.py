@@ -43,6 +43,7 @@ class Shared:
         training: Set while an engine will read the results, and run the step again if need be.
         expects_edits: Set between a Trainer's batches, where callbacks swap weights through ``.data``.
         timed: The quicker scheme for each shape, where they are timed.
+        say_of_copies: Until it has been said that a layer's tables cannot be kept.
     """
 
     scheme: str
@@ -53,6 +54,7 @@ class Shared:
     training: Unread | None = None
     census: Census | None = None
     expects_edits: bool = False
+    say_of_copies: Callable[[str], None] | None = None
 
 
 @functools.cache
@@ -227,8 +229,8 @@ class CheckedLayer(ReplacedForward):
         record(repaired=False)
         if excess > BEYOND_ROUND_OFF:
             raise UnrecoverableFault(
-                f"The product of {self.name} was wrong in {_MOST_ATTEMPTS} attempts on {y.device}, by {times(excess)} "
-                "what round-off explains, so the fault is persistent.",
+                f"The product of {self.name or 'the layer'} was wrong in {_MOST_ATTEMPTS} attempts on {y.device}, "
+                f"by {times(excess)} what round-off explains, so the fault is persistent.",
                 persistent=True,
             )
         self.widen(excess)
@@ -236,18 +238,27 @@ class CheckedLayer(ReplacedForward):
 
     def widen(self, excess: float) -> None:
         """After a small mismatch that repeats."""
-        self.slack = 2 * excess
-        message = f"The product of {self.name} is off by {times(excess)} what round-off should explain, every time."
+        self.slack, name = 2 * excess, self.name or "the layer"
+        message = f"The product of {name} is off by {times(excess)} what round-off should explain, every time."
         advice = "Either this device rounds coarsely, or a small fault is stuck. It is allowed twice that from now on."
         warnings.warn(f"{message} {advice}", LLMFTWarning, stacklevel=2)
 
     def _train(self, call: Call, y: Tensor, unread: Unread) -> Tensor:
         """The tables are made afresh: optimizers and rollbacks write weights in ways that leave no mark."""
-        size, dtype = matrix_size(call.weight.shape), y.dtype
+        size = matrix_size(call.weight.shape)
+        kind: Any = convolution if isinstance(call, Convolution) else matrix
 
         def report(product: str, excess: Excess) -> None:
             excess = excess.amax() if isinstance(excess, Tensor) and excess.numel() > 1 else excess
             unread.add(Check(self.name, product, "global"), excess if self.slack == 1 else excess / self.slack)
+
+        if tap := tap_of(self.module, size):
+            tap("forward", y)
+        # Some models clamp an overflow. If a fault made it, the probes see the infinity.
+        report("forward", kind.forward_check(call, y, may_overflow=y.dtype == torch.float16))
+        if not y.requires_grad:
+            return y
+        check = kind.backward_check(call, y.dtype)
 
         def on_gradient(product: str, result: Tensor, gradient: Tensor) -> None:
             if strike := tap_of(self.module, size):
@@ -256,20 +267,8 @@ class CheckedLayer(ReplacedForward):
                 self.products += 1
                 report(product, excess)
 
-        if tap := tap_of(self.module, size):
-            tap("forward", y)
-        # Some models clamp an overflow. If a fault made it, the probes see the infinity.
-        may_overflow = dtype == torch.float16
-        if isinstance(call, Convolution):
-            forward = convolution.ConvolutionProduct(call, dtype, may_overflow=may_overflow)
-            report("forward", forward.check(call, y, convolution.size_of(call)))
-        else:
-            report("forward", matrix.CalledProduct(call, dtype, may_overflow=may_overflow).check(call, y))
-        if y.requires_grad:
-            is_convolution = isinstance(call, Convolution)
-            check = (convolution.backward_check if is_convolution else matrix.backward_check)(call, dtype)  # type: ignore[arg-type]
-            if not on_gradients(call, y, on_gradient):
-                self._warn(f"The backward products of {self.name} are batched ones here, which are not checked.")
+        if not on_gradients(call, y, on_gradient):
+            self._warn(f"The backward products of {self.name} are batched ones here, which are not checked.")
         return y
 
 

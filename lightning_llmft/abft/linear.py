@@ -33,7 +33,7 @@ class CheckedLinear(CheckedLayer):
         kind = "cpu" if x.is_cpu else x.device.type
         is_autocast = torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_autocast and x.dtype in DTYPES else x.dtype
-        if not (is_plain(x) and is_plain(weight) and dtype in DTYPES):
+        if not (is_plain(x) and is_plain(weight) and dtype in DTYPES and (bias is None or bias.dim() < 2)):
             self._warn_of(x)
             return self.__wrapped__(x)
         depth = weight.shape[0 if self._is_transposed else 1]

@@ -46,7 +46,7 @@ class Product:
         self.shape: tuple[object, ...] = (weight.shape, weight.is_contiguous(), dtype, weight.device)
         # Under autocast the library multiplies rounded copies, which are not worth keeping.
         self._is_native = weight.dtype == dtype and (bias is None or bias.dtype == dtype)
-        self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
+        self._weight, self._bias = weight.detach(), None if bias is None else bias.detach().expand(self.count)
         self.tabulated = tabulated(weight, bias, dtype)
         self._kernels = None
         if isinstance(self.tabulated, Matrix):
@@ -84,11 +84,15 @@ class Product:
 class CalledProduct:
     """The global scheme for any ``Multiplication``."""
 
-    def __init__(self, call: Multiplication, dtype: torch.dtype, *, may_overflow: bool = False) -> None:
-        self._tabulated, self._may_overflow = tabulated(call.weight, call.bias, dtype), may_overflow
+    def __init__(self, call: Multiplication, dtype: torch.dtype) -> None:
+        self._tabulated = tabulated(call.weight, call.bias, dtype)
 
-    def check(self, x: Multiplication, y: Tensor, size: object = None) -> Excess:
-        return self._tabulated.check(x.rows(), x.rows_of(y), x.ends, may_overflow=self._may_overflow)
+    def check(self, x: Multiplication, y: Tensor, size: object, *, may_overflow: bool = False) -> Excess:
+        return self._tabulated.check(x.rows(), x.rows_of(y), x.ends, may_overflow=may_overflow)
+
+
+def forward_check(call: Multiplication, y: Tensor, *, may_overflow: bool) -> Excess:
+    return CalledProduct(call, y.dtype).check(call, y, None, may_overflow=may_overflow)
 
 
 def backward_check(call: Multiplication, dtype: torch.dtype) -> BackwardCheck:

@@ -76,7 +76,7 @@ class Protection:
         rank: int = 0,
     ) -> None:
         self._model, self._say, self._rank = model, say, rank
-        self._shared = Shared(scheme, tune, self._record)
+        self._shared = Shared(scheme, tune, self._record, say_of_copies=None if rank else say)
         self.detections: list[Detection] = [] if detections is None else detections
         self.unchecked: dict[str, float] = {}
         if any(isinstance(forward_of(module), CheckedLayer) for module in model.modules()):
@@ -180,7 +180,7 @@ class Protection:
         if apart and (any(inner.training for inner in module.modules()) or not can_rewind(arguments)):
             # A pass apart would leave traces.
             if self._say and self._rank == 0:
-                self._say(self._summary("an unknown share of the arithmetic", ["attention", *self._skipped]))
+                self._say(self._summary(0, "an unknown share of the arithmetic", ["attention", *self._skipped]))
             return self._outermost(module, run, arguments)
         census = self._shared.census = Census(self._model)
         with ExitStack() as exits:
@@ -194,23 +194,29 @@ class Protection:
             parts = [f"{name} ({share:.1%})" for name, share in self.unchecked.items()]
             parts += [name for name in (*self._skipped, *self._gaps()) if name not in self.unchecked]
             share = f"{1 - sum(self.unchecked.values()):.1%} of the first pass's matrix arithmetic"
-            self._say(self._summary(share, parts))
+            self._say(self._summary(len(self._idle()), share, parts))
         if not self._defers:
             for outer in self._outer:
                 outer.remove()
         return self._outermost(module, run, arguments) if apart else output
 
+    def _idle(self) -> list[str]:
+        """They multiply in kernels of their own, or their parent takes their weights and never calls them."""
+        return [layer.name for layer in self._layers if isinstance(layer, CheckedCalls) and not layer.products]
+
     def _gaps(self) -> Iterator[str]:
         """Within the layers that are checked."""
-        calling = [layer for layer in self._layers if isinstance(layer, CheckedCalls) and layer.was_called]
-        yield from (layer.name for layer in calling if not layer.products)
-        convolutions = (layer.module for layer in calling if isinstance(layer.module, nn.modules.conv._ConvNd))
+        calling = [layer for layer in self._layers if isinstance(layer, CheckedCalls)]
+        yield from self._idle()
+        convolutions = (
+            layer.module for layer in calling if layer.products and isinstance(layer.module, nn.modules.conv._ConvNd)
+        )
         narrow = (one for one in convolutions if not checks_weight_gradient(one.in_channels // one.groups))
         if self._shared.training is not None and any(one.weight.requires_grad for one in narrow):
             yield "the weight gradients of convolutions with one input channel in a group"
 
-    def _summary(self, share: str, unchecked: list[str]) -> str:
-        text = f"checksums cover {counted(len(self._layers), 'layer')}, with {share}."
+    def _summary(self, idle: int, share: str, unchecked: list[str]) -> str:
+        text = f"checksums cover {counted(len(self._layers) - idle, 'layer')}, with {share}."
         if offloaded := sum(layer.is_offloaded for layer in self._layers):
             text += f" The weights of {offloaded:,} are offloaded, and are taken for right as they are loaded."
         return f"{text} Unchecked: {listed(unchecked, 5)}." if unchecked else text

@@ -123,9 +123,7 @@ class Tables:
             step = width * max(1, WIDE_TILE // width)
             for piece, part in zip(weight.split(step), vector.split(step), strict=True):
                 for tile, tile_signs in zip(tiles(piece.float(), width), tiles(part, width), strict=True):
-                    sums.append(
-                        (tile_signs[0] @ tile[0])[None] if len(tile) == 1 else (tile_signs[:, None] @ tile)[:, 0]
-                    )
+                    sums.append(_signed_sums(tile, tile_signs))
                     norms.append(_frobenius(tile))
                     if shortening:
                         columns = torch.linalg.vector_norm(tile, dim=1)
@@ -139,6 +137,12 @@ class Tables:
                 bias_norms = torch.cat([torch.linalg.vector_norm(part, dim=1) for part in parts])
         all_reach, limits = torch.cat(reach) if reach else None, allowance(weight.dtype, depth, width)
         return cls(width, vector, torch.cat(sums), all_norms, bias_sums, bias_norms, all_reach, limits)
+
+
+def _signed_sums(tile: Tensor, tile_signs: Tensor) -> Tensor:
+    if input_rounding(tile.device):  # a product would shorten the weights, which the fused kernels do not
+        return (tile * tile_signs[:, :, None]).sum(1)
+    return (tile_signs[0] @ tile[0])[None] if len(tile) == 1 else (tile_signs[:, None] @ tile)[:, 0]
 
 
 def _frobenius(tile: Tensor) -> Tensor:

@@ -72,7 +72,8 @@ def tabulate(  # type: ignore[no-untyped-def]
         tl.store(row + depth + 2 * parts + 1, tl.sqrt(tl.sum(terms * terms, 0)))
 
 
-@triton.jit
+# Or each alignment of these would be compiled apart.
+@triton.jit(do_not_specialize=["ends", "worst", "rows", "bands"])
 def check(  # type: ignore[no-untyped-def]
     x, y, ends, signs, table, worst, rows, count, depth, bands,
     x_group_stride, x_row_stride, x_stride, y_group_stride, y_row_stride, y_stride,

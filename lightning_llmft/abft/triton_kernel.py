@@ -14,12 +14,12 @@ ROWS, TILE, DEPTH = 16, 64, 64
 POSITIONS = 64
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["worst", "rows", "height", "width", "out_height", "out_width"])
 def checked_product(  # type: ignore[no-untyped-def]
     x, weight, bias, y, flips, signs, sums, norms, bias_sums, bias_norms, worst,
     rows, count, depth, column_stride, depth_stride, accumulation, output, floor, smallest_norm,
     HAS_BIAS: tl.constexpr, HAS_FLIPS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, OUT_HEIGHT: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, height, width, out_height, out_width,
     TALL: tl.constexpr, WIDE: tl.constexpr, STRIDE_DOWN: tl.constexpr, STRIDE_ACROSS: tl.constexpr,
     PAD_TOP: tl.constexpr, PAD_LEFT: tl.constexpr, DILATION_DOWN: tl.constexpr, DILATION_ACROSS: tl.constexpr,
 ):  # fmt: skip
@@ -28,7 +28,8 @@ def checked_product(  # type: ignore[no-untyped-def]
     tile, band = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     row = band.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tile * TILE + tl.arange(0, TILE)).to(tl.int64)
-    sample, position = row // (OUT_HEIGHT * OUT_WIDTH), row % (OUT_HEIGHT * OUT_WIDTH)
+    plane = out_height * out_width if HAS_WINDOW else 1
+    sample, position = row // plane, row % plane
     product = tl.zeros((ROWS, TILE), tl.float32)
     expected = tl.zeros((ROWS,), tl.float32)
     squares = tl.zeros((ROWS,), tl.float32)
@@ -36,13 +37,13 @@ def checked_product(  # type: ignore[no-untyped-def]
         k = (start + tl.arange(0, DEPTH)).to(tl.int64)
         source = sample[:, None] * (depth // (TALL * WIDE)) + (k // (TALL * WIDE))[None, :]
         exists = (row[:, None] < rows) & (k[None, :] < depth)
-        if HEIGHT * WIDTH * TALL * WIDE * OUT_HEIGHT * OUT_WIDTH > 1 or PAD_TOP + PAD_LEFT > 0:
-            down = (position // OUT_WIDTH * STRIDE_DOWN - PAD_TOP)[:, None] + (k // WIDE % TALL * DILATION_DOWN)[
+        if HAS_WINDOW:
+            down = (position // out_width * STRIDE_DOWN - PAD_TOP)[:, None] + (k // WIDE % TALL * DILATION_DOWN)[
                 None, :
             ]
-            across = (position % OUT_WIDTH * STRIDE_ACROSS - PAD_LEFT)[:, None] + (k % WIDE * DILATION_ACROSS)[None, :]
-            source = (source * HEIGHT + down) * WIDTH + across
-            exists &= (down >= 0) & (down < HEIGHT) & (across >= 0) & (across < WIDTH)
+            across = (position % out_width * STRIDE_ACROSS - PAD_LEFT)[:, None] + (k % WIDE * DILATION_ACROSS)[None, :]
+            source = (source * height + down) * width + across
+            exists &= (down >= 0) & (down < height) & (across >= 0) & (across < width)
         inputs = tl.load(x + source, exists, 0.0)
         at = weight + column[None, :] * column_stride + k[:, None] * depth_stride
         weights = tl.load(at, (column[None, :] < count) & (k[:, None] < depth), 0.0)
@@ -53,7 +54,7 @@ def checked_product(  # type: ignore[no-untyped-def]
         squares += tl.sum(wide * wide, 1)
     if HAS_BIAS:
         product += tl.load(bias + column, column < count, 0.0).to(tl.float32)[None, :]
-    place = (sample[:, None] * count + column[None, :]) * (OUT_HEIGHT * OUT_WIDTH) + position[:, None]
+    place = (sample[:, None] * count + column[None, :]) * plane + position[:, None]
     inside = (row[:, None] < rows) & (column[None, :] < count)
     result = product.to(y.dtype.element_ty)
     if HAS_FLIPS:
@@ -93,6 +94,6 @@ def fused(
         x, weight, x if bias is None else bias.contiguous(), y, x if flips is None else flips,
         tables.signs, tables.sums, tables.norms, tables.bias_sums, tables.bias_norms, worst,
         rows, count, depth, *weight.stride(), *tables.allowance, SMALLEST_NORM,
-        bias is not None, flips is not None, height, TILE, DEPTH, *window,
+        bias is not None, flips is not None, height, TILE, DEPTH, window != ONE_PIXEL, *window,
     )  # fmt: skip
     return worst

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
+_DATA = torch._C.TensorBase.data
 _AROUND_THE_PRODUCT = ("ViewBackward0", "UnsafeViewBackward0", "AddBackward0", "SqueezeBackward4", "SqueezeBackward1")
 
 
@@ -96,11 +98,13 @@ def _convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Call:
+) -> Call | None:
     def for_each_axis(given: Any) -> tuple[int, ...]:
         values = (given,) if isinstance(given, int) else tuple(given)
         return values * (weight.dim() - 2) if len(values) == 1 else values
 
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return None
     if padding == "same":
         spans = [step * (size - 1) for step, size in zip(for_each_axis(dilation), weight.shape[2:], strict=True)]
         padding = [span // 2 for span in spans]
@@ -121,7 +125,13 @@ _FORMS: dict[str, Callable[..., Call | None]] = {
 
 
 class OnProducts(TorchFunctionMode):
-    """Hands each product to ``compute``, with a function that runs the call, on changed tensors if asked."""
+    """Hands each product to ``compute``, with a function that runs the call, on changed tensors if asked.
+
+    Attributes:
+        saw_data: Whether the code has reached for a tensor's ``.data``, through which a write leaves no mark.
+    """
+
+    saw_data = False
 
     def __init__(self, compute: Callable[[Call, Callable[..., Tensor]], Tensor]) -> None:
         super().__init__()
@@ -130,6 +140,7 @@ class OnProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (form := _FORMS.get(getattr(func, "__name__", ""))) is None:
+            self.saw_data |= getattr(func, "__self__", None) is _DATA
             return func(*args, **kwargs)
 
         def run(change: Callable[[Any], Any] = lambda value: value) -> Tensor:

@@ -67,7 +67,8 @@ def matrix_size(shape: torch.Size) -> int:
 
 
 def matrix_sizes(module: nn.Module) -> list[int]:
-    return sorted(set(map(matrix_size, _matrix_shapes(module))))
+    """Empty for a convolution, whose parameters may only be the parts of one weight."""
+    return [] if isinstance(module, nn.modules.conv._ConvNd) else sorted(set(map(matrix_size, _matrix_shapes(module))))
 
 
 def tap_of(module: nn.Module, size: int) -> Tap | None:

@@ -152,3 +152,33 @@ def test_a_transposed_convolution_is_listed_as_unchecked():
     handle = abft.protect(model := nn.Sequential(nn.Conv1d(2, 2, 1), nn.ConvTranspose1d(2, 2, 1)))
     model(torch.randn(1, 2, 5))
     assert handle.unchecked == {"1": 0.5}
+
+
+def test_a_filter_that_masks_itself_is_no_fault(capsys):
+    class Masked(nn.Conv2d):
+        def forward(self, x):
+            self.weight.data[:, :, 2] = 0
+            return super().forward(x)
+
+    handle, x = abft.protect(model := Masked(2, 2, 3)), torch.randn(1, 2, 5, 5)
+    with FaultInjector([Fault(step=1, site="matmul", bits=30)]).inference(model):
+        assert torch.equal(model(x), model(x))
+    assert len(handle.detections) == 1 and capsys.readouterr().err.count("flip in the stored weights goes unseen") == 1
+
+
+def test_a_convolution_that_is_never_called_does_not_count_as_covered(capsys):
+    class Mixer(nn.Sequential):
+        def forward(self, x):
+            return self[0](x * self[1].weight.sum())
+
+    abft.protect(model := Mixer(nn.Linear(4, 4), nn.Conv1d(4, 4, 2, groups=4)))
+    model(torch.randn(3, 4))
+    assert "cover 1 layer, " in (said := capsys.readouterr().err) and "Unchecked: 1." in said
+
+
+@pytest.mark.parametrize("kind", ["normal", "positive", "constant"])
+@pytest.mark.parametrize("filters", [{"kernel_size": 16, "stride": 16}, {"kernel_size": 3}], ids=["patches", "dense"])
+def test_a_weight_gradient_of_many_terms_is_still_checked(filters, kind):
+    module, x = nn.Conv2d(3, 4, **filters), KINDS[kind]((32, 3, 128, 128))
+    assert checked_pass(module, x)[2] == []
+    assert [one.product for one in checked_pass(module, x, [doubled("weight_grad")])[2]] == ["weight_grad"]

@@ -1,9 +1,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lightning_llmft import Fault, FaultInjector, LLMFTError, UnrecoverableFault, abft
+from lightning_llmft import Fault, FaultInjector, LLMFTError, LLMFTWarning, UnrecoverableFault, abft
+from lightning_llmft.abft.protection import Protection
+from lightning_llmft.abft.training import TrainingChecks
 from lightning_llmft.finetune.tiny import tiny_model
 from tests.abft.passes import PRODUCTS, checked_pass, doubled
 from tests.abft.test_protect import PROMPT, generate
@@ -108,3 +111,24 @@ def test_experts_that_multiply_in_another_way_are_named(capsys):
     abft.protect(model := nn.Sequential(nn.Linear(4, 4), OwnExperts()))
     model(torch.randn(3, 4))
     assert "Unchecked: 1." in capsys.readouterr().err
+
+
+def test_gathered_weights_are_taken_for_right_and_a_line_says_so(capsys):
+    abft.protect(model := mixture("batched_mm"))
+    generate(model)
+    assert capsys.readouterr().err.count("flip in the stored weights goes unseen") == 1
+
+
+def test_backward_products_that_are_out_of_reach_get_a_warning():
+    class RecomputedExperts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.randn(2, 4, 4))
+
+        def forward(self, x):
+            return checkpoint(torch.bmm, x, self.weights, use_reentrant=True)
+
+    model = RecomputedExperts()
+    with Protection(model, "global", False, None) as protection, pytest.warns(LLMFTWarning, match="backward products"):
+        TrainingChecks(protection).attach()
+        model(torch.randn(2, 3, 4))

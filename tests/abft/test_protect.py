@@ -312,3 +312,14 @@ def test_the_callback_can_be_imported_from_here_too():
     from lightning_llmft.abft import MatmulChecker as FromHere
 
     assert FromHere is MatmulChecker
+
+
+@pytest.mark.parametrize("scheme", ["global", "fused"])
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+def test_one_bias_for_all_outputs(scheme, shape):
+    model, x = nn.Linear(8, 64).requires_grad_(False), torch.randn(3, 8)
+    model.bias = nn.Parameter(torch.arange(1.0, 65)[:1].view(shape), requires_grad=False)
+    expected, handle = model(x), abft.protect(model, scheme)
+    with struck().inference(model):
+        assert torch.equal(model(x), expected)
+    assert [one.repaired for one in handle.detections] == [True]
