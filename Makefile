@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-oldest trainers gpu-report lint wheel
+.PHONY: demo study test test-all test-oldest trainers gpu-report lint wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/llmft demo
@@ -20,6 +20,11 @@ test-oldest: $(VENV)/.installed
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[recipes,slurm,test]" pytorch-lightning==2.5.5 pyarrow==17.0.0
 	$(OLDEST)/bin/pytest -q -n 2 -m "not slow" $(ARGS)
+
+# Killed, it goes on where it was.
+study: $(VENV)/.installed
+	for model in gpt2 llama mixtral; do $(BIN)/llmft campaign run recipes/campaigns/$$model.yaml --out runs/study/$$model || exit; done
+	$(BIN)/python -m benchmarks.study runs/study/gpt2 runs/study/llama runs/study/mixtral
 
 trainers: $(VENV)/.installed
 	$(BIN)/python recipes/trainers/check.py $(ARGS)

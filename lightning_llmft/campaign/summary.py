@@ -241,7 +241,7 @@ def _example(folder: Folder, row: dict[str, Any]) -> Example:
     stalled = f" Stopped learning: {listed(row['stalled'], 2)}." if row["stalled"] else ""
     target = row.get("target") or row["module"] or f"the {row['site']}"
     caption = (
-        f"{row['id']}: {row['corruption']} at {row['site']} in {target}. "
+        f"{row['id']}: {row['corruption']} at {row['site']} in {target}, {_axes(row)['kind']}. "
         f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}"
     )
     return Example(row["outcome"], caption, row["phase"], row["losses"], band.twin.losses, band.step_width)

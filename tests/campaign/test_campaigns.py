@@ -14,6 +14,7 @@ import psutil
 import pytest
 import yaml
 
+from benchmarks import study
 from lightning_llmft import ConfigurationError, campaign
 from lightning_llmft.campaign.folder import Folder
 from lightning_llmft.cli.main import main
@@ -47,6 +48,12 @@ def test_pandas_reads_one_row_a_trial(finished):
     assert {"masked", "divergence"} <= set(full.outcome)
     assert set(full.protected_outcome) == {"masked"}
     assert 0.5 < full.clean_held_out.iloc[0] <= 1  # the accuracy, not the loss
+
+
+def test_the_tables_of_the_study(finished, capsys):
+    study.main([str(finished)])
+    damaged = sum(row["outcome"] != "masked" for row in rows(finished) if row["trial"] == "full")
+    assert f"Not masked: {damaged} of 16" in (printed := capsys.readouterr().out) and " of 60: " in printed
 
 
 def test_only_faults_that_did_damage_run_again_if_the_plan_says_so(finished, capsys):
