@@ -74,7 +74,7 @@ class Sampling:
             return (
                 "The model is compiled, so its operators are not checked. DualRecovery replays sampled steps instead."
             )
-        steps = "every step" if self.interval == 1 else f"one step of {self.interval:,}"
+        steps = "every step" if self.interval == 1 else f"1 of every {self.interval:,} steps"
         return (
             f"Every operator runs twice in {steps}, so a device that errs in {FIRING_RATE:.0%} "
             f"of steps is found within {self.bound:,} steps ({1 - DOUBT:.0%} confidence)."

@@ -1,6 +1,7 @@
 """Carries what the engine finds to the callbacks' lists, the loggers, the event log and the terminal."""
 
 import logging
+import shlex
 import sys
 import warnings
 from collections import Counter
@@ -210,6 +211,7 @@ class Reporter(FeatureReporter):
             if counts[name]:
                 figures[label] = f"{counts[name]:,}"
         figures |= {"checks and repairs": f"{counts['seconds']:,.1f} s", "event log": str(self._log.path)}
+        figures["for a report"] = shlex.join(["llmft", "report", str(self._log.path.parent)])
         try:
             Console(stderr=True).print(_summary_table(figures, self._recovery.incidents if self._recovery else []))
         except (OSError, ValueError):  # a closed terminal
