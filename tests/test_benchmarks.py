@@ -20,7 +20,7 @@ from benchmarks import (
     step_trials,
 )
 from benchmarks.abft import false_alarms as product_alarms
-from benchmarks.abft import other_layers, recall, speed, training
+from benchmarks.abft import other_layers, recall, speed, training, training_cost
 from benchmarks.bad_device import __main__ as bad_device
 from benchmarks.bad_device.ledger import count_repairs
 from benchmarks.bad_device.training import Recipe, Training, protection
@@ -74,13 +74,14 @@ def test_collectives(capfd):
 
 
 def test_checksummed_products(capsys):
+    training_cost.main(["--model", "tiny", "--batch-size", "1", "--max-length", "8", "--rounds", "2"])
     other_layers.main(["--resnet", "tiny", "--passes", "1", "--flips", "3"])
     speed.main(["--models", "tiny", "--resnet", "tiny", "--tokens", "16", "--seconds", "0"])
     product_alarms.main(["--models", "tiny", "--products", "10", "10", "10"])
     recall.main(["--models", "tiny", "--flips", "2"])
     training.main([*TINY, "--faults", "5"])
     lines = (r"\| tiny, decode \| \d", r"\| tiny \| bf16 \|", "fp32, fused: .* repaired", r"\| any \| 5 \|")
-    lines += (r"\| ResNet, one image \| \d", r"\| Experts, bf16, global \| \S+ \| 0 in ")
+    lines += (r"inside the checks: \+\d", r"\| ResNet, one image \| \d", r"\| Experts, bf16, global \| \S+ \| 0 in ")
     printed = capsys.readouterr().out
     assert [line for line in lines if not re.search(line, printed)] == []
 
