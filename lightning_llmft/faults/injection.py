@@ -58,6 +58,7 @@ class Injection:
         self._on_flips = on_flips
         self._step, self._micro_batch, self._attempt = -1, 0, 0
         self._armed: list[Strike] = []
+        self._resting: list[Strike] = []
         self._hooks = ExitStack()
         self._pass_hooks = ExitStack()
         self._reached: set[str] = set()
@@ -128,7 +129,9 @@ class Injection:
         self._attempt += 1
         self._parallelism.reshard()
         self._armed = [strike for strike in self._strikes if self._is_due(strike)]
-        self._armed += self._errors_of_bad_devices()
+        # An intermittent fault keeps its hooks while it rests, or their copies would look like a recipe that varies.
+        self._resting = [strike for strike in self._strikes if strike not in self._armed and _rests_in_hooks(strike)]
+        self._armed += self._resting + self._errors_of_bad_devices()
         self.struck.update(strike.index for strike in self._armed if not strike.is_here)
         for strike in list(self._armed):
             if strike.fault.site in MODULE_SITES:
@@ -317,6 +320,8 @@ class Injection:
             self._strike_stored(strike)
 
     def _flip(self, strike: Strike, tensor: Tensor, target: str) -> bool:
+        if strike in self._resting:
+            return False
         if changes := strike.corrupt(tensor._values() if tensor.is_sparse else tensor):
             self.struck.add(strike.index)
             when: dict[str, Any] = {"step": self._step, "micro_batch": self._micro_batch, "attempt": self._attempt}
@@ -324,6 +329,10 @@ class Injection:
             dtype = str(tensor.dtype).removeprefix("torch.")
             self._on_flips([flip(dtype=dtype, **when, **change._asdict()) for change in changes])
         return bool(changes)
+
+
+def _rests_in_hooks(strike: Strike) -> bool:
+    return strike.fault.kind == "intermittent" and strike.has_struck and strike.fault.site != "operator"
 
 
 def _codes_of(tensor: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Conclusions(AlarmPolicy):
         doubtful = decide(evidence)[0] == Verdict.PERSISTENT or (outcome and outcome.unexplained is not None)
         unregistered = self._unregistered() if doubtful else self._executor.moved_generators
         may_be_drawn = evidence.rerun_is_faulty and self._collectives.any(self._executor.has_drawn_from_variable)
-        if evidence.no_two_agree or may_be_drawn:
+        if evidence.no_two_agree or evidence.two_results_repeat or may_be_drawn:
             self._refuse_if_recipe_varies(outcome)
         incident = self._incidents.reach(
             step,

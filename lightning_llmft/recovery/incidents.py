@@ -99,7 +99,7 @@ def _explained(evidence: Evidence, outcome: Outcome | None, seconds: float, plac
         return _reproducible(evidence, outcome, action)
     if outcome and outcome.unexplained is not None and action == Action.ROLLBACK and not outcome.replicas_disagreed:
         text += " That step showed no damage: either its fault was small, or it reads state that is not rewound."
-    elif not unregistered and (evidence.no_two_agree or evidence.rerun_is_faulty):
+    elif not unregistered and (evidence.no_two_agree or evidence.two_results_repeat or evidence.rerun_is_faulty):
         text += " A step that reads state which is not rewound, such as a global, looks the same."
     return text + _suspected(unregistered)
 
@@ -120,6 +120,8 @@ def _suspected(unregistered: list[str]) -> str:
 def _why_persistent(evidence: Evidence) -> str:
     if evidence.no_two_agree:
         return f"No two of {MOST_ATTEMPTS} attempts agree"
+    if evidence.two_results_repeat:
+        return "Replays give two different results, each more than once"
     if evidence.rerun_is_faulty:
         return "Steps that were healthy now come out wrong too"
     if evidence.others_disagree:

@@ -133,6 +133,12 @@ class StepInquiry(StateRepair):
         if vote.is_doubtful and self._options.probation and not self._tolerance.has_seen_round_off:
             self._start_probation()
         is_faulty = self._count_votes(inquiry, vote.evidence)
+        if self._is_unconfirmed(inquiry, is_faulty):
+            vote = self._replay.confirm(replace(vote, attempt=inquiry.attempt))
+            inquiry.attempt = vote.attempt
+            if vote.attempt.changed:
+                return None
+            is_faulty |= self._count_votes(inquiry, vote.evidence)
         inquiry.found_fault |= is_faulty
         if inquiry.needs_cross_rank_test and self._tolerance.is_measured:
             inquiry.needs_cross_rank_test, inquiry.attempt = False, self._cross_rank.self_test() or inquiry.attempt
@@ -146,6 +152,17 @@ class StepInquiry(StateRepair):
         if action is Action.CONTINUE and not is_faulty and alarm.kind != "matmul":
             self._conclude(inquiry.step, alarm.reason, vote.evidence)
         return action
+
+    def _is_unconfirmed(self, inquiry: Inquiry, is_faulty: bool) -> bool:
+        """Whether a result that looks wrong has won the vote, and either that or the device gives cause for doubt."""
+        alarm, stats = inquiry.findings.alarm, inquiry.findings.stats
+        assert stats is not None
+        # Noise may tip a gradient over the loss scaler's brink, and back.
+        looks_wrong = bool(alarm) or (stats.is_overflow and not self._tolerance.is_present)
+        # Some recipes give NaN every few steps. For that, past steps run again instead.
+        is_grave = alarm is not None and alarm.severe and alarm.kind == "statistics"
+        is_doubted = is_faulty or is_grave or self._sampling.is_on_probation
+        return looks_wrong and is_doubted and self._tolerance.is_measured
 
     def _make_way(self, inquiry: Inquiry) -> None:
         """Before anything runs again."""

@@ -1,7 +1,7 @@
 """Running the open window again until two attempts agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.events import Outvoted
@@ -19,17 +19,22 @@ from lightning_llmft.recovery.tolerance import ReplayTolerance
 from lightning_llmft.recovery.verdict import MOST_ATTEMPTS, Evidence
 from lightning_llmft.text import listed
 
+# A wrong result that comes in every second pass outlasts this many further votes in at most 1 case of 16.
+_CONFIRMATIONS = 6
+
 
 @dataclass(frozen=True)
 class Vote:
     """``attempt`` is the last one, whose gradients the model holds. If it damaged state, nothing was decided.
 
     ``is_doubtful`` if an attempt was outvoted, and it is not known whether by a fault or by the echo of noise.
+    ``wrong`` has the attempts that lost and are blamed on a fault, by their number.
     """
 
     attempt: Attempt
     evidence: Evidence
     is_doubtful: bool = False
+    wrong: dict[int, Fingerprint] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -60,6 +65,22 @@ class Replay:
         if not (vote.attempt.changed or self._tolerance.is_measured or self._tolerance.is_settling):
             self._conclude_self_test(vote, fingerprints)
         return vote
+
+    def confirm(self, won: Vote) -> Vote:
+        """A fault that comes and goes can give one wrong result twice, and so win a vote. More votes show that."""
+        attempt, losers, has_faults = won.attempt, list(won.wrong.values()), False
+        for _ in range(_CONFIRMATIONS):
+            vote = self.vote(attempt, lambda: None)
+            if vote.attempt.changed or vote.evidence.no_two_agree:
+                return vote
+            attempt, has_faults = vote.attempt, has_faults or bool(vote.wrong)
+            if 0 in vote.wrong or any(self._has_lost_before(one, losers) for one in vote.wrong.values()):
+                return Vote(attempt, Evidence(one_differs=True, two_results_repeat=True))
+            losers += vote.wrong.values()
+        return Vote(attempt, Evidence(one_differs=has_faults))
+
+    def _has_lost_before(self, result: Fingerprint, losers: list[Fingerprint]) -> bool:
+        return bool(losers) and any(self._tolerance.agreements(result, losers))
 
     def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt]) -> Vote:
         checks, tolerance, most = self._checks, self._tolerance, MOST_ATTEMPTS
@@ -92,7 +113,8 @@ class Replay:
             odd = blamed
         differ = not last.agrees(fingerprints[odd[0]], tolerance.value)
         self._attribution.compare(attempt.stats, attempts[odd[0]].stats, tolerance.value, gradients_differ=differ)
-        return Vote(attempt, Evidence(one_differs=any(agree), no_two_agree=not any(agree)))
+        evidence = Evidence(one_differs=any(agree), no_two_agree=not any(agree))
+        return Vote(attempt, evidence, wrong={number: fingerprints[number] for number in odd})
 
     def _differ_in_drops(self, one: StepStats, other: StepStats) -> bool:
         return self._collectives.any(len(one.losses) != len(other.losses) and not (one.hidden or other.hidden))

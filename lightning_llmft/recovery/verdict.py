@@ -14,6 +14,7 @@ class Evidence:
 
     Attributes:
         no_two_agree: Every attempt gave another result.
+        two_results_repeat: Two different results each came out more than once, so no majority can be trusted.
         rollbacks_in_a_row: For the worst tensor, counting the one that it needs now.
         rerun_is_faulty: Steps that were healthy come out wrong when they are run again.
         others_disagree: Other ranks get another result from the same batch.
@@ -31,6 +32,7 @@ class Evidence:
     """
 
     no_two_agree: bool = False
+    two_results_repeat: bool = False
     rollbacks_in_a_row: int = 0
     rerun_is_faulty: bool = False
     others_disagree: bool = False
@@ -66,7 +68,7 @@ def decide(evidence: Evidence) -> tuple[Verdict, Action]:
     stuck = (
         evidence.rerun_is_faulty or evidence.others_disagree or evidence.rollbacks_in_a_row > MOST_ROLLBACKS_IN_A_ROW
     )
-    if evidence.no_two_agree or stuck or _stays_wrong(evidence) or evidence.strikes:
+    if evidence.no_two_agree or evidence.two_results_repeat or stuck or _stays_wrong(evidence) or evidence.strikes:
         return Verdict.PERSISTENT, Action.STOP
     if evidence.state_is_wrong:
         return Verdict.CORRUPT_STATE, Action.ROLLBACK if evidence.state_is_restorable else Action.STOP

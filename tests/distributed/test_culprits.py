@@ -138,6 +138,14 @@ def test_a_fault_stuck_on_one_rank(layout, ranks, kind):
     assert stop.value.checkpoint.exists()
 
 
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+@on_ranks(2)
+def test_a_wrong_result_that_wins_a_vote_on_one_rank(layout):
+    faults = [Fault(step=13, attempt=attempt, rank=1, **STUCK["gradient"]) for attempt in (0, 2)]
+    with pytest.raises(UnrecoverableFault, match=r"two different results, each more than once.*rank 1, device cpu:1"):
+        fit([FaultInjector(faults), DualRecovery()], **under(layout, steps=16))
+
+
 @on_ranks(3)
 def test_a_fault_that_is_stuck_from_the_first_step_is_not_blamed_on_the_data():
     fault = Fault(step=0, site="loss", kind="permanent", corruption=lambda values, _: values * torch.nan, rank=2)

@@ -7,6 +7,7 @@ from lightning_llmft.recovery.verdict import Evidence, decide
     ("evidence", "verdict", "action"),
     [
         ({"no_two_agree": True}, "persistent", "stop"),
+        ({"two_results_repeat": True, "one_differs": True}, "persistent", "stop"),
         ({"no_two_agree": True, "state_is_wrong": True, "one_differs": True}, "persistent", "stop"),
         ({"state_is_wrong": True, "rollbacks_in_a_row": 3}, "persistent", "stop"),
         ({"state_is_wrong": True, "rerun_is_faulty": True}, "persistent", "stop"),
