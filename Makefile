@@ -24,7 +24,7 @@ test-oldest: $(VENV)/.installed
 # Killed, it goes on where it was.
 study: $(VENV)/.installed
 	for model in gpt2 llama mixtral; do $(BIN)/llmft campaign run recipes/campaigns/$$model.yaml --out runs/study/$$model || exit; done
-	$(BIN)/python -m benchmarks.study runs/study/gpt2 runs/study/llama runs/study/mixtral
+	$(BIN)/python -m benchmarks.study runs/study/gpt2 runs/study/llama runs/study/mixtral --plot runs/study/outcomes.png
 
 trainers: $(VENV)/.installed
 	$(BIN)/python recipes/trainers/check.py $(ARGS)

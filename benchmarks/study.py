@@ -1,15 +1,17 @@
-"""python -m benchmarks.study FOLDER [FOLDER ...]
+"""python -m benchmarks.study FOLDER [FOLDER ...] [--plot FILE]
 
-The tables of docs/study.md, over several finished campaigns.
+The tables and the plot of docs/study.md, over several finished campaigns.
 """
 
 import argparse
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from lightning_llmft.campaign.folder import Folder
-from lightning_llmft.campaign.outcomes import NOT_MASKED
+from lightning_llmft.campaign.outcomes import NOT_MASKED, OUTCOMES
 from lightning_llmft.reports.page import Share
 
 _FIELDS = {31: "sign", 30: "top exponent bit", **dict.fromkeys(range(23, 30), "other exponent bits")}
@@ -68,13 +70,44 @@ def print_step_trials(steps: pd.DataFrame) -> None:
     print_shares("Harmful, of one fp32 bit in single elements", flips, flips.outcome == "harmful", ["field"])
 
 
+def plot_outcomes(folders: list[Path], path: Path) -> None:
+    """For each outcome, the first trial that has it. A masked one must have changed the run."""
+    examples = {}
+    for folder in map(Folder, folders):
+        full = sorted((row for row in folder.rows() if row["trial"] == "full"), key=lambda row: row["id"])
+        for row in (row for row in full if row["outcome"] in OUTCOMES and not row["identical"]):
+            examples.setdefault(row["outcome"], (folder, row))
+    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    for axes, outcome in zip(figure.subplots(2, 3).flat, OUTCOMES, strict=True):
+        if outcome not in examples:
+            axes.set_axis_off()
+            continue
+        folder, row = examples[outcome]
+        band = folder.band(row["precision"], row["phase"])
+        clean, faulty = np.array(band.twin.losses), np.array(row["losses"], dtype=float)
+        steps = row["phase"] + np.arange(len(clean))
+        axes.plot(steps, clean, color="grey", linewidth=1, label="clean")
+        axes.plot(steps[: len(faulty)], faulty, ".-", color="tab:red", linewidth=1, markersize=2, label="faulty")
+        held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.2f}"
+        title = f"{outcome}: {row['kind']}, {row['site']}\nheld-out loss {held_out}, clean {band.twin.held_out:.2f}"
+        axes.set_title(title, fontsize=9)
+    figure.axes[0].legend()
+    figure.supxlabel("step")
+    figure.supylabel("training loss")
+    figure.savefig(path, dpi=90)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
-    trials = trials_of(parser.parse_args(argv).folders)
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    arguments = parser.parse_args(argv)
+    trials = trials_of(arguments.folders)
     print(pd.crosstab(trials.trial, [trials.precision, trials.phase], margins=True).to_string())
     print_full_trials(trials[trials.trial == "full"])
     print_step_trials(trials[trials.trial == "step"])
+    if arguments.plot:
+        plot_outcomes(arguments.folders, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def test_pandas_reads_one_row_a_trial(finished):
 
 
 def test_the_tables_of_the_study(finished, capsys):
-    study.main([str(finished)])
+    study.main([str(finished), "--plot", "outcomes.png"])
+    assert Path("outcomes.png").read_bytes().startswith(b"\x89PNG")
     damaged = sum(row["outcome"] != "masked" for row in rows(finished) if row["trial"] == "full")
     assert f"Not masked: {damaged} of 16" in (printed := capsys.readouterr().out) and " of 60: " in printed
 
