@@ -1,6 +1,5 @@
 # llmft campaign run recipes/campaigns/distilgpt2.yaml
-# Part of docs/study.md: a real fine-tune. A few dozen trials could not find rare outcomes among all bits, so these
-# faults are the worst kinds.
+# A real fine-tune. A few dozen trials could not find rare outcomes among all bits, so these faults are the worst kinds.
 model:
   class_path: lightning_llmft.finetune.CausalLM
   init_args: {model: distilbert/distilgpt2, learning_rate: 1e-4, warmup_steps: 5}
