@@ -14,7 +14,8 @@ from lightning_llmft.measure.stats import StepStats
 from lightning_llmft.records import BEYOND_ROUND_OFF, Action, Alarm
 from lightning_llmft.recovery.cross_rank import CrossRankCheck
 from lightning_llmft.recovery.recomputed import RecomputedRepair
-from lightning_llmft.recovery.replay import Replay
+from lightning_llmft.recovery.replay import Replay, Vote
+from lightning_llmft.recovery.rollback import Outcome
 from lightning_llmft.recovery.state_repair import StateRepair
 from lightning_llmft.recovery.verdict import Evidence
 from lightning_llmft.text import listed
@@ -127,18 +128,20 @@ class StepInquiry(StateRepair):
         if self._replace_incomparable(inquiry):
             return None
         vote = self._replay.vote(inquiry.attempt, self._find_start_of_step)
+        if is_confirmed := self._winner_is_in_doubt(inquiry, vote):
+            vote = self._replay.confirm(vote)
         inquiry.attempt = vote.attempt
         if vote.attempt.changed:
             return None
         if vote.is_doubtful and self._options.probation and not self._tolerance.has_seen_round_off:
             self._start_probation()
         is_faulty = self._count_votes(inquiry, vote.evidence)
-        if self._is_unconfirmed(inquiry, is_faulty):
-            vote = self._replay.confirm(replace(vote, attempt=inquiry.attempt))
+        if is_faulty and not is_confirmed and self._looks_wrong(inquiry.findings):  # as the loser did
+            vote = self._replay.confirm(replace(vote, attempt=inquiry.attempt, evidence=Evidence()))
             inquiry.attempt = vote.attempt
             if vote.attempt.changed:
                 return None
-            is_faulty |= self._count_votes(inquiry, vote.evidence)
+            self._count_votes(inquiry, vote.evidence)
         inquiry.found_fault |= is_faulty
         if inquiry.needs_cross_rank_test and self._tolerance.is_measured:
             inquiry.needs_cross_rank_test, inquiry.attempt = False, self._cross_rank.self_test() or inquiry.attempt
@@ -153,16 +156,26 @@ class StepInquiry(StateRepair):
             self._conclude(inquiry.step, alarm.reason, vote.evidence)
         return action
 
-    def _is_unconfirmed(self, inquiry: Inquiry, is_faulty: bool) -> bool:
-        """Whether a result that looks wrong has won the vote, and either that or the device gives cause for doubt."""
-        alarm, stats = inquiry.findings.alarm, inquiry.findings.stats
+    def _looks_wrong(self, findings: Findings) -> bool:
+        """Noise may tip a gradient over the loss scaler's brink, and back, so then an overflow does not count."""
+        assert findings.stats is not None
+        overflows = findings.stats.is_overflow and not self._tolerance.is_present
+        return self._tolerance.is_measured and (bool(findings.alarm) or overflows)
+
+    def _winner_is_in_doubt(self, inquiry: Inquiry, vote: Vote) -> bool:
+        alarm, stats, looks_wrong = inquiry.findings.alarm, inquiry.findings.stats, self._looks_wrong(inquiry.findings)
         assert stats is not None
-        # Noise may tip a gradient over the loss scaler's brink, and back.
-        looks_wrong = bool(alarm) or (stats.is_overflow and not self._tolerance.is_present)
-        # Some recipes give NaN every few steps. For that, past steps run again instead.
-        is_grave = alarm is not None and alarm.severe and alarm.kind == "statistics"
-        is_doubted = is_faulty or is_grave or self._sampling.is_on_probation
-        return looks_wrong and is_doubted and self._tolerance.is_measured
+        if vote.attempt.changed or vote.evidence.no_two_agree or not self._tolerance.is_measured:
+            return False
+        if vote.wrong:  # then only an alarm can tell which result is the wrong one
+            may_be_at_brink = self._tolerance.is_present and stats.loss_scale is not None
+            return 0 not in vote.wrong if looks_wrong else not may_be_at_brink
+        if not looks_wrong or inquiry.has_examined_past:
+            return False
+        # Some recipes give NaN every few steps, and would pay for each.
+        is_first_skip = not stats.is_finite and not self._recent_skips(inquiry.step)
+        is_grave = alarm is not None and alarm.severe and (alarm.kind == "statistics" or is_first_skip)
+        return is_grave or self._sampling.is_on_probation
 
     def _make_way(self, inquiry: Inquiry) -> None:
         """Before anything runs again."""
@@ -258,6 +271,10 @@ class StepInquiry(StateRepair):
             inquiry.has_examined_past = True
             if (outcome := self._examine(alarm)) and outcome.attempt:
                 inquiry.attempt = outcome.attempt
+                if self._has_turned_finite(inquiry, outcome):
+                    inquiry.found_fault = True
+                    self._attribution.note_ranks([] if alarm.rank is None else [alarm.rank])
+                    self._conclude(inquiry.step, alarm.reason, Evidence(one_differs=True))
                 return None
         assert inquiry.findings.stats is not None
         if alarm.kind == "non_finite" and inquiry.findings.stats.is_finite:  # the recipe has dealt with it
@@ -266,6 +283,13 @@ class StepInquiry(StateRepair):
             self._skip(alarm, inquiry.attempt.stats)
             return Action.SKIP
         return Action.CONTINUE
+
+    def _has_turned_finite(self, inquiry: Inquiry, outcome: Outcome) -> bool:
+        """Whether the step is finite now, although the steps before it came out as they had."""
+        assert inquiry.findings.stats is not None
+        if inquiry.findings.stats.is_finite or outcome.evidence.state_is_wrong or outcome.unexplained is not None:
+            return False
+        return not inquiry.attempt.changed and self._collectives.all(inquiry.attempt.stats.is_finite)
 
     def _link_is_wrong(self, inquiry: Inquiry) -> bool:
         stats = inquiry.findings.stats
@@ -299,6 +323,9 @@ class StepInquiry(StateRepair):
             reason = f"{alarm.reason}, after {steps} steps without a gradient, more than `max_skips`"
             self._conclude(alarm.step, reason, Evidence(step_is_finite=False, skips_left=False))
 
+    def _recent_skips(self, step: int) -> int:
+        return sum(skipped > step - SKIP_WINDOW for skipped in self._skips)
+
     def _skip(self, alarm: Alarm, stats: StepStats) -> None:
         assert self._log.current is not None
         labels = [micro_batch.label for micro_batch in self._log.current.micro_batches]
@@ -306,7 +333,7 @@ class StepInquiry(StateRepair):
             labels = [label for label, loss in zip(labels, stats.losses, strict=True) if not np.isfinite(loss)]
         labels = self._collectives.broadcast(labels, alarm.rank or 0)
         self._skips.append(alarm.step)
-        recent = sum(step > alarm.step - SKIP_WINDOW for step in self._skips)
+        recent = self._recent_skips(alarm.step)
         evidence = Evidence(step_is_finite=False, skips_left=recent <= self._options.max_skips)
         reason = f"{alarm.reason} on {listed(labels)}"
         if not evidence.skips_left:

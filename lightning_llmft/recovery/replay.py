@@ -1,7 +1,7 @@
 """Running the open window again until two attempts agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lightning_llmft.engine.attribution import FaultAttribution
 from lightning_llmft.engine.events import Outvoted
@@ -21,6 +21,8 @@ from lightning_llmft.text import listed
 
 # A wrong result that comes in every second pass outlasts this many further votes in at most 1 case of 16.
 _CONFIRMATIONS = 6
+# Faults make NaN far more often than they cure it, so a NaN that has beaten another result needs more.
+_CONFIRMATIONS_OF_NAN = 20
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,12 @@ class Replay:
         self._collectives = self._loop.collectives
         self._has_told_of_round_off = False
 
-    def vote(self, first: Attempt, prepare: Callable[[], None]) -> Vote:
+    def vote(self, first: Attempt, prepare: Callable[[], None], *, confirms: bool = False) -> Vote:
         """The first vote on a finite step is also the self-test. ``prepare`` may overwrite the gradients."""
         fingerprints, put_back_generators = [self._fingerprint(first)], self._executor.note_generators()
         prepare()
         with self._executor.excursion():
-            vote = self._collect(fingerprints, [first])
+            vote = self._collect(fingerprints, [first], confirms)
         if len(fingerprints) == 2 and not self._tolerance.is_present:  # a cache may have spared the replay a draw
             put_back_generators()
         if not (vote.attempt.changed or self._tolerance.is_measured or self._tolerance.is_settling):
@@ -68,21 +70,26 @@ class Replay:
 
     def confirm(self, won: Vote) -> Vote:
         """A fault that comes and goes can give one wrong result twice, and so win a vote. More votes show that."""
-        attempt, losers, has_faults = won.attempt, list(won.wrong.values()), False
-        for _ in range(_CONFIRMATIONS):
-            vote = self.vote(attempt, lambda: None)
+        attempt, losers, has_faults = won.attempt, list(won.wrong.values()), won.evidence.one_differs
+        is_finite = self._collectives.all(attempt.stats.is_finite)
+        for count in range(_CONFIRMATIONS_OF_NAN):
+            if count >= _CONFIRMATIONS and (is_finite or not losers):
+                break
+            vote = self.vote(attempt, lambda: None, confirms=True)
             if vote.attempt.changed or vote.evidence.no_two_agree:
                 return vote
             attempt, has_faults = vote.attempt, has_faults or bool(vote.wrong)
             if 0 in vote.wrong or any(self._has_lost_before(one, losers) for one in vote.wrong.values()):
                 return Vote(attempt, Evidence(one_differs=True, two_results_repeat=True))
             losers += vote.wrong.values()
-        return Vote(attempt, Evidence(one_differs=has_faults))
+        return replace(won, attempt=attempt, evidence=Evidence(one_differs=has_faults))
 
     def _has_lost_before(self, result: Fingerprint, losers: list[Fingerprint]) -> bool:
-        return bool(losers) and any(self._tolerance.agreements(result, losers))
+        """Unrelated faults all look alike once they give NaN, so that does not count."""
+        is_comparable = bool(losers) and self._collectives.all(result.is_finite)
+        return is_comparable and any(self._tolerance.agreements(result, losers))
 
-    def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt]) -> Vote:
+    def _collect(self, fingerprints: list[Fingerprint], attempts: list[Attempt], confirms: bool) -> Vote:
         checks, tolerance, most = self._checks, self._tolerance, MOST_ATTEMPTS
         was_checked = checks.is_on
         while len(fingerprints) < most:
@@ -106,6 +113,8 @@ class Replay:
             # A recipe may drop a batch for reasons of its own.
             odd = [one for one in odd if not self._differ_in_drops(attempt.stats, attempts[one].stats)]
             beyond = [number for number in odd if not tolerance.is_round_off(last, fingerprints[number])]
+            if confirms and tolerance.is_present:  # each further vote is one more chance for the tail of the noise
+                beyond = [number for number in beyond if self._collectives.any(last.is_far_from(fingerprints[number]))]
             if not (blamed := [number for number in beyond if not tolerance.may_be_echo([last, fingerprints[number]])]):
                 if odd:
                     self._tell_outvoted(is_round_off=not beyond)

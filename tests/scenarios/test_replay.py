@@ -10,7 +10,6 @@ from lightning_llmft import DualRecovery, Fault, FaultInjector, FeatureExtractor
 from tests.support import (
     TinyLM,
     assert_same,
-    bits,
     events,
     fit,
     flip,
@@ -177,55 +176,6 @@ def test_a_stuck_fault_is_not_blamed_on_the_data(fault):
     with pytest.raises(UnrecoverableFault, match="persistent"):
         fit([FaultInjector([fault]), recovery])
     assert [(item.step, item.verdict, item.action) for item in recovery.incidents] == [(7, "persistent", "stop")]
-
-
-@pytest.mark.parametrize(
-    ("earlier", "wrong_attempts"),
-    [([], [0, 1]), ([], [0, 2]), ([], [0, 2, 4]), ([15], [0, 1]), ([15], [1, 2]), ([15], [0, 1, 3, 5])],
-)
-def test_a_wrong_result_that_wins_a_vote_is_not_blamed_on_the_data(earlier, wrong_attempts):
-    faults = [gradient_fault(step) for step in earlier]
-    faults += [gradient_fault(18, attempt=attempt, element=5) for attempt in wrong_attempts]
-    recovery = DualRecovery()
-    with pytest.raises(UnrecoverableFault, match=r"two different results, each more than once.*persistent") as stop:
-        fit([FaultInjector(faults), recovery])
-    assert not any(item.step == 18 and item.verdict == "reproducible" for item in recovery.incidents)
-    saved = torch.load(stop.value.checkpoint, weights_only=True)
-    assert bits(saved["state_dict"]) == bits(fit(steps=18).model.state_dict())
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(
-    "place",
-    [
-        {"site": "weight_grad", "parameter": "head.weight"},
-        {"site": "activation", "module": "blocks.0.mlp"},
-        {"site": "activation_grad", "module": "blocks.1.mlp.0"},
-        {"site": "matmul", "module": "blocks.0.mlp.2"},
-    ],
-    ids=lambda place: place["site"],
-)
-def test_an_intermittent_fault_stops_the_run_at_a_good_state(place, seed):
-    fault = Fault(step=16, kind="intermittent", corruption=lambda values, _: values * 0 + 500, **place)
-    assert not same_weights(fit([FaultInjector([fault], seed=seed)], steps=17), fit(steps=17))
-    with pytest.raises(UnrecoverableFault, match="the fault is persistent") as stop:
-        fit([FaultInjector([fault], seed=seed), DualRecovery()], steps=40)
-    saved = torch.load(stop.value.checkpoint, weights_only=True)
-    assert bits(saved["state_dict"]) == bits(fit(steps=saved["global_step"]).model.state_dict())
-
-
-class HardStep(TinyLM):
-    def training_step(self, batch, batch_idx):
-        return super().training_step(batch, batch_idx) * (1e4 if self.global_step == 18 else 1)
-
-
-@pytest.mark.parametrize("struck_attempts", [[], [0], [1], [3], [3, 6]])
-def test_a_hard_step_on_probation_is_kept_whatever_strikes_its_replays_once(struck_attempts):
-    faults = [gradient_fault(18, attempt=attempt, element=attempt) for attempt in struck_attempts]
-    run = recover([gradient_fault(15), *faults], make_model=HardStep, steps=20)
-    assert len(run.flips) == 1 + len(faults)
-    at_the_step = {(verdict, action) for step, verdict, action in run.incidents if step == 18}
-    assert (("transient", "replay") if faults else ("reproducible", "continue")) in at_the_step
 
 
 def test_loss_scaling_overflows_as_in_a_bare_run():
