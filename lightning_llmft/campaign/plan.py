@@ -58,6 +58,12 @@ def _one_of(allowed: Sequence[str], unless: Callable[[Any], object] = lambda val
     return WrapValidator(check)
 
 
+def _rate(value: Any, by_type: Callable[[Any], Any]) -> Any:
+    if isinstance(value, str) and value != "once":
+        raise ValueError(f"must be once, or a chance such as 0.3, got {value!r}")
+    return value if value == "once" else by_type(value)
+
+
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -119,7 +125,7 @@ Choices = Annotated[list[tuple[_Value, _Weight]], Field(min_length=1), BeforeVal
 # `class_path` and `init_args`, as LightningCLI has them.
 Spec = Annotated[dict[str, Any], BeforeValidator(_spec)]
 _Bit = Annotated[_Natural, Field(le=63), _one_of(BIT_FIELDS, unless=lambda value: not isinstance(value, str))]
-_Rate = Annotated[_Positive, Field(le=1), _one_of(("once",), unless=lambda value: not isinstance(value, str))]
+_Rate = Annotated[_Positive, Field(le=1), WrapValidator(_rate)]
 
 
 class FaultSpace(_Section, frozen=True):
@@ -145,6 +151,9 @@ class TrainerOptions(_Section, frozen=True):
     limit_val_batches: _Count | None = None
     max_epochs: _Count | None = None
     max_steps: _Count | None = None
+
+
+OF_DETECTOR = ("false_alarm_rate", "model", "self_updating")
 
 
 class ProtectionOptions(_Section, frozen=True):

@@ -24,6 +24,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "protection": schema.ProtectionOptions,
     "slurm": schema.SlurmOptions,
 }
+_WITHOUT_RECOVERY = {"recovery", "check_matmuls", "check_operators", *schema.OF_DETECTOR}
 # By the type of pydantic's error, where its own words are a programmer's.
 _EXPECTED = {
     "int_type": "an integer",
@@ -119,6 +120,19 @@ def _conflicts(plan: Plan) -> Iterator[str]:
         yield f"`trainer.max_steps` must be at least {plan.last_step}, the last phase and the steps after it"
     if plan.checkpoint is not None and not user_path(plan.checkpoint).is_file():
         yield f"`checkpoint`: there is no file {plan.checkpoint}"
+
+
+def unused_keys(plan: Plan) -> Iterator[str]:
+    """Such a plan runs, but not as its author may think."""
+    faults = plan.faults
+    if plan.protection and not plan.paired:
+        yield "`protection` has no effect without `paired`, so no trial is protected."
+    if plan.protection.get("recovery") is False and (keys := sorted(plan.protection.keys() - _WITHOUT_RECOVERY)):
+        yield f"With `recovery: false`, these keys of `protection` have no effect: {', '.join(keys)}."
+    if values_of(faults.rates) != ["once"] and "transient" not in values_of(faults.kinds):
+        yield "`faults.rates` has no effect: a bad device makes transient faults, and `faults.kinds` has none."
+    if faults.modules and values_of(faults.sites) == ["operator"]:
+        yield "`faults.modules` has no effect, since the site operator strikes anywhere in the model."
 
 
 def import_problems(plan: Plan) -> Iterator[str]:

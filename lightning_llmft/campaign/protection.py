@@ -7,8 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from lightning_llmft import DualRecovery, FaultDetector, MatmulChecker
-
-_OF_DETECTOR = ("false_alarm_rate", "model", "self_updating")
+from lightning_llmft.campaign.plan import OF_DETECTOR
 
 
 def quiet_detector(*, checks_operators: bool = False, **options: Any) -> FaultDetector:
@@ -21,7 +20,7 @@ def protection(asked: dict[str, Any], *observers: Callback) -> list[Callback]:
     """Without recovery, the detector stops the run at a severe alarm."""
     options = dict(asked)
     recovers, checker = options.pop("recovery", True), options.pop("check_matmuls", False)
-    of_detector = {name: options.pop(name) for name in _OF_DETECTOR if name in options}
+    of_detector = {name: options.pop(name) for name in OF_DETECTOR if name in options}
     of_detector |= {"checks_operators": options.pop("check_operators", False), "stop_on_alarm": not recovers}
     callbacks: list[Callback] = [quiet_detector(**of_detector), *([MatmulChecker(verbose=False)] if checker else ())]
     DualRecovery(**options)  # refuses wrong values before they are added to

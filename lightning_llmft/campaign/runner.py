@@ -14,7 +14,7 @@ from tqdm import tqdm
 from lightning_llmft.arguments import Problems, user_path
 from lightning_llmft.campaign.folder import RESULTS_VERSION, Folder, clean_unit, reference_units
 from lightning_llmft.campaign.plan import Plan
-from lightning_llmft.campaign.plan_checks import checked_plan, refusal
+from lightning_llmft.campaign.plan_checks import checked_plan, refusal, unused_keys
 from lightning_llmft.campaign.pool import Pool, Setup
 from lightning_llmft.campaign.schedule import (
     default_timeout,
@@ -59,6 +59,8 @@ def run(
     written = read_yaml(file, "plan") if file else plan
     with _importing_from(import_from), naming_lines([file] if file else []):
         checked = checked_plan(written)
+    for note in unused_keys(checked):
+        plain_console().print(note, style="yellow")
     if dry_run:
         _dry_run(checked, import_from, workers)
         return

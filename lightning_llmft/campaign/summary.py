@@ -13,6 +13,7 @@ from lightning_llmft.arguments import file_errors, user_path
 from lightning_llmft.campaign.folder import Folder, clean_unit, reference_units
 from lightning_llmft.campaign.outcomes import HARMFUL, MEANINGS, NO_OUTCOME, NOT_MASKED, OUTCOMES
 from lightning_llmft.campaign.plan import Plan
+from lightning_llmft.campaign.plan_checks import unused_keys
 from lightning_llmft.faults.fault import CAMPAIGN_SITES
 from lightning_llmft.files.documents import replace_file
 from lightning_llmft.reports.page import Example, HeatMap, Page, Section, Share
@@ -57,6 +58,9 @@ class Tally:
             self.outcomes["protected"][protected] += 1
             self.pairs[outcome, protected] += 1
             self.notable["repaired"] += outcome in NOT_MASKED and bool(row.get("protected_identical"))
+            has_found = protected == "stopped" or set(row.get("protected_verdicts") or ()) - {"reproducible"}
+            self.notable["found"] += bool(has_found)
+            self.notable["protected identical"] += bool(row.get("protected_identical"))
             if outcome in NOT_MASKED:
                 self._add_damage(row, is_missed=protected in NOT_MASKED)
         if outcome != "unmeasured":
@@ -88,7 +92,8 @@ def _axes(row: Row) -> dict[str, Any]:
     axes = {"site": "all", "phase": (row["precision"], row["phase"])}
     several = "" if (row["bit_count"] or 1) == 1 else f", {row['bit_count']} bits"
     axes["corruption"] = f"{row['corruption']}{several}" + f", {row['region']}" * (row["site"] != "operator")
-    axes["kind"] = f"in {row['rate']:.1%} of passes" if row.get("rate") else row["kind"]
+    if row["trial"] == "full":  # in one pass, all kinds are alike
+        axes["kind"] = f"in {row['rate']:.1%} of passes" if row.get("rate") else row["kind"]
     if row["module"] is not None:
         axes |= groups_of(row["module"])
     if row["bit_count"] == 1 and row.get("changed"):
@@ -142,13 +147,15 @@ def _facts(plan: Plan, tally: Tally) -> dict[str, str]:
     facts = {name: described(spec) for name, spec in specs.items() if spec}
     if plan.checkpoint:
         facts["Start"] = plan.checkpoint
+    if plan.paired:
+        facts["Protection"] = ", ".join(f"{key}={value!r}" for key, value in plan.protection.items()) or "the defaults"
     step, full = (tally.outcomes[kind].total() for kind in ("step", "full"))
     facts["Trials"] = f"{counted(step, 'step trial')}; {counted(full, 'full trial')} of {plan.horizon} steps"
     return facts | {"Devices": f"{', '.join(plan.devices)}; seed {plan.seed}"}
 
 
 def _notes(folder: Folder, tally: Tally) -> list[str]:
-    plan, notable, notes = folder.plan, tally.notable, []
+    plan, notable, notes = folder.plan, tally.notable, list(unused_keys(folder.plan))
     done, total = tally.outcomes["step"].total() + tally.outcomes["full"].total(), plan.step_trials + plan.full_trials
     if done < total:
         notes.append(f"Only {done:,} of {total:,} trials have run. The same `run` command goes on with the rest.")
@@ -191,7 +198,7 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
     columns = {"unprotected": outcomes} | ({protected: tally.outcomes["protected"]} if tally.pairs else {})
     findings = [
         f"Of the masked faults, {tally.notable['identical']:,} ended with the clean run's bits, and "
-        f"{tally.notable['full unchanged']:,} of those changed no value to begin with."
+        f"{tally.notable['full unchanged']:,} changed no value to begin with."
     ]
     if tally.pairs:
         findings += _protection_findings(tally)
@@ -217,22 +224,28 @@ def _full_sections(folder: Folder, tally: Tally) -> Iterator[Section]:
     )
 
 
-def _protection_findings(tally: Tally) -> list[str]:
-    after: Counter[str] = Counter()
+def _protection_findings(tally: Tally) -> Iterator[str]:
+    damaged: Counter[str] = Counter()
+    masked: Counter[str] = Counter()
     for (bare, protected), count in tally.pairs.items():
-        if bare in NOT_MASKED:
-            after[protected] += count
-    worse = sum(count for (bare, protected), count in tally.pairs.items() if bare == "masked" != protected)
-    findings = [f"{counted(worse, 'masked fault')} ended otherwise under protection."] if worse else []
-    if not after:
-        return findings
-    removed = Share(after["masked"], after.total())
-    return [
-        f"Protection removed {removed.count:,} of the {counted(removed.total, 'fault')} that were not masked: "
-        f"{removed.percent} ({removed.range}). {tally.notable['repaired']:,} ended with the clean run's bits. "
-        f"It stopped the run for {after['stopped']:,} more.",
-        *findings,
-    ]
+        if bare in NOT_MASKED or bare == "masked":
+            (masked if bare == "masked" else damaged)[protected] += count
+    notable, stopped = tally.notable, tally.outcomes["protected"]["stopped"]
+    yield (
+        f"Protection found a fault in {notable['found']:,} of {counted(tally.pairs.total(), 'run')}, and "
+        f"{notable['protected identical']:,} ended with the clean run's bits."
+    )
+    if damaged:
+        removed = Share(damaged["masked"], damaged.total())
+        yield (
+            f"It removed {removed.count:,} of the {counted(removed.total, 'fault')} that did damage: "
+            f"{removed.percent} ({removed.range}), {notable['repaired']:,} of them to the bit. "
+            f"It stopped the run for {damaged['stopped']:,} more."
+        )
+    if stopped:
+        yield "A stop is the intended answer to a fault that lasts or cannot be repaired, even if it did no damage yet."
+    if worse := masked.total() - masked["masked"] - masked["stopped"]:
+        yield f"{counted(worse, 'masked fault')} did damage under protection."
 
 
 def _example(folder: Folder, row: dict[str, Any]) -> Example:
@@ -240,8 +253,9 @@ def _example(folder: Folder, row: dict[str, Any]) -> Example:
     held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.4g}"
     stalled = f" Stopped learning: {listed(row['stalled'], 2)}." if row["stalled"] else ""
     target = row.get("target") or row["module"] or f"the {row['site']}"
+    error = f"an error of the shape '{row['corruption']}'" if row["site"] == "operator" else row["corruption"]
     caption = (
-        f"{row['id']}: {row['corruption']} at {row['site']} in {target}, {_axes(row)['kind']}. "
+        f"{row['id']}: {error} at {row['site']} in {target}, {_axes(row)['kind']}. "
         f"Held-out {held_out}; clean {band.twin.held_out:.4g} ± {band.held_out_width:.2g}.{stalled}"
     )
     return Example(row["outcome"], caption, row["phase"], row["losses"], band.twin.losses, band.step_width)

@@ -9,7 +9,8 @@ import pytest
 from lightning_llmft import ConfigurationError, campaign
 from lightning_llmft.campaign.full_trials import full_trial, reference
 from lightning_llmft.campaign.outcomes import MEANINGS, NO_OUTCOME, OUTCOMES, Band, Course
-from lightning_llmft.campaign.summary import Tally
+from lightning_llmft.campaign.plan_checks import checked_plan, unused_keys
+from lightning_llmft.campaign.summary import Tally, _protection_findings
 from lightning_llmft.campaign.survey import survey
 from lightning_llmft.campaign.trials import Target, Trials
 from tests.campaign.recipes import plan
@@ -90,6 +91,7 @@ def test_a_miss_is_damage_that_protection_neither_removed_nor_stopped():
     ("changes", "message"),
     [
         ({"faults": {"rates": 0.1}}, "applies only to the site operator"),
+        ({"faults": {"sites": "operator", "rates": "30%"}}, "once, or a chance such as 0.3"),
         ({"faults": {"sites": "operator", "rates": 2}}, "`faults.rates` must be"),
         ({"faults": {"sites": "operator"}}, "`step_trials` needs one of the sites"),
         ({"protection": {"check_matmuls": "yes", "false_alarm_rate": 2}}, "(?s)check_matmuls.*false_alarm_rate"),
@@ -98,3 +100,29 @@ def test_a_miss_is_damage_that_protection_neither_removed_nor_stopped():
 def test_wrong_keys_are_refused(changes, message):
     with pytest.raises(ConfigurationError, match=message):
         campaign.run(plan(**changes), "out")
+
+
+def test_the_findings_count_what_was_found_and_do_not_call_a_stop_harm():
+    known = trial(site="weight").columns() | {"forked_exactly": True, "changed": 0, "identical": False}
+    pairs = [("masked", ["transient"], True), ("masked", ["reproducible"], False), ("stopped", ["persistent"], False)]
+    keys = ("protected_outcome", "protected_verdicts", "protected_identical")
+    rows = [known | {"id": n, "outcome": "masked"} | dict(zip(keys, pair, strict=True)) for n, pair in enumerate(pairs)]
+    found, stops = _protection_findings(Tally(rows))
+    assert found == "Protection found a fault in 2 of 3 runs, and 1 ended with the clean run's bits."
+    assert "intended answer" in stops
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"protection": {"check_matmuls": True}}, "without `paired`"),
+        ({"paired": True, "protection": {"recovery": False, "probation": 5, "check_matmuls": True}}, ": probation."),
+        ({"faults": {"sites": "operator", "rates": 0.3, "kinds": "permanent"}}, "`faults.rates`"),
+        ({"faults": {"sites": "operator", "modules": "*.mlp"}}, "`faults.modules`"),
+    ],
+)
+def test_a_key_without_effect_is_named(keys, named):
+    least = {"model": "tests.support.TinyLM", "full_trials": 1}
+    assert not list(unused_keys(checked_plan(least)))
+    (note,) = unused_keys(checked_plan(least | keys))
+    assert named in note
