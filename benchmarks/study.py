@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from lightning_llmft.campaign.folder import Folder
 from lightning_llmft.campaign.outcomes import NOT_MASKED, OUTCOMES
 from lightning_llmft.reports.page import Share
+from lightning_llmft.text import counted
 
 _FIELDS = {31: "sign", 30: "top exponent bit", **dict.fromkeys(range(23, 30), "other exponent bits")}
 
@@ -89,7 +90,9 @@ def plot_outcomes(folders: list[Path], path: Path) -> None:
         axes.plot(steps, clean, color="grey", linewidth=1, label="clean")
         axes.plot(steps[: len(faulty)], faulty, ".-", color="tab:red", linewidth=1, markersize=2, label="faulty")
         held_out = "not finite" if row["held_out"] is None else f"{row['held_out']:.2f}"
-        title = f"{outcome}: {row['kind']}, {row['site']}\nheld-out loss {held_out}, clean {band.twin.held_out:.2f}"
+        fault = "bad device" if row.get("rate") else f"{row['kind']}, {row['site']}"
+        title = f"{outcome}: {fault}\nheld-out loss {held_out}, clean {band.twin.held_out:.2f}"
+        title += f"; {counted(len(row['stalled']), 'tensor')} stalled" if row["stalled"] else ""
         axes.set_title(title, fontsize=9)
     figure.axes[0].legend()
     figure.supxlabel("step")
