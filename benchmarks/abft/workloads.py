@@ -33,7 +33,8 @@ def language_model(name: str, device: torch.device, dtype: torch.dtype = torch.f
 def resnet(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[nn.Module, int]:
     """With the side of its images. "tiny" is a random one."""
     if name == "tiny":
-        model, side = ResNetForImageClassification(ResNetConfig(3, 8, [16, 32], [1, 1])), 32
+        config = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+        model, side = ResNetForImageClassification(config), 32
     else:
         model, side = ResNetForImageClassification.from_pretrained(name), 224
     return model.to(device, dtype).eval().requires_grad_(False), side
