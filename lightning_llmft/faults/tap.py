@@ -108,9 +108,12 @@ def _strike_calls(
 
     def before(*_: Any) -> None:
         within.close()
-        within.enter_context(OnProducts(compute))
+        # A call that has begun still runs the hooks that were removed meanwhile, and nothing would end that mode.
+        if handle.id in module._forward_pre_hooks:
+            within.enter_context(OnProducts(compute))
 
-    hooks.callback(module.register_forward_pre_hook(before).remove)
+    handle = module.register_forward_pre_hook(before)
+    hooks.callback(handle.remove)
     # Modes must end in the reverse of the order in which they began.
     hooks.callback(module.register_forward_hook(lambda *_: within.close(), prepend=True, always_call=True).remove)
     hooks.callback(within.close)

@@ -146,6 +146,7 @@ def test_a_model_that_is_one_convolution_can_be_struck():
     with FaultInjector([Fault(step=1, site="matmul", bits=30)]).inference(model):
         first, second, third = (model(x) for _ in range(3))
     assert bits(first) == bits(third) != bits(second)
+    assert not torch.overrides._get_current_function_mode_stack()
 
 
 def test_a_transposed_convolution_is_listed_as_unchecked():

@@ -55,7 +55,9 @@ def test_each_product_of_each_weight_is_checked_in_training(way, product, autoca
         faults = [doubled(product, name)]
         struck = checked_pass(model, PROMPT, faults, autocast, checks=False)
         *results, mismatches = checked_pass(model, PROMPT, faults, autocast)
-        assert bits(results) == bits(list(struck[:2])) != bits(list(clean[:2]))
+        assert bits(results) == bits(list(struck[:2]))
+        # In bf16, the score of an expert that is not chosen may leave no trace.
+        assert bits(results) != bits(list(clean[:2])) or (autocast and name.endswith("gate"))
         assert [(one.layer, one.product) for one in mismatches] == [(name, product)]
 
 

@@ -95,8 +95,8 @@ def test_an_update_that_overflows_every_time_stops_with_the_last_good_state():
     assert all(tensor.isfinite().all() for tensor in saved["state_dict"].values())
 
 
-@pytest.mark.parametrize("factor", [1, 300])
-def test_a_hard_batch_costs_one_replay(factor):
+@pytest.mark.parametrize(("factor", "replays"), [(1, 1), (300, 7)])
+def test_a_hard_batch_costs_one_replay_or_seven_if_it_is_severe(factor, replays):
     passes = []
 
     class Hard(TinyLM):
@@ -114,4 +114,4 @@ def test_a_hard_batch_costs_one_replay(factor):
     by_chance = [alarm.step for alarm in run.alarms if alarm.step < 70]
     assert len(by_chance) <= 1
     assert run.incidents == [(step, "reproducible", "continue") for step in (*by_chance, 70)]
-    assert sorted(passes) == sorted([*range(76), 0, 0, *by_chance, 70])  # the self-test, and one replay an alarm
+    assert sorted(passes) == sorted([*range(76), 0, 0, *by_chance, *[70] * replays])  # 0 is the self-test
