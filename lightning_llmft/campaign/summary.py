@@ -228,8 +228,10 @@ def _protection_findings(tally: Tally) -> Iterator[str]:
     damaged: Counter[str] = Counter()
     masked: Counter[str] = Counter()
     for (bare, protected), count in tally.pairs.items():
-        if bare in NOT_MASKED or bare == "masked":
-            (masked if bare == "masked" else damaged)[protected] += count
+        if bare in NOT_MASKED:
+            damaged[protected] += count
+        elif bare == "masked":
+            masked[protected] += count
     notable, stopped = tally.notable, tally.outcomes["protected"]["stopped"]
     yield (
         f"Protection found a fault in {notable['found']:,} of {counted(tally.pairs.total(), 'run')}, and "

@@ -12,6 +12,15 @@ from tests.support import TinyLM, bits, fit, gradient_fault, recover, same_weigh
 STOPS = r"two different results, each more than once.*persistent"
 
 
+def verdicts_of_a_clean_stop(faults, step):
+    recovery = DualRecovery()
+    with pytest.raises(UnrecoverableFault, match=STOPS) as stop:
+        fit([FaultInjector(faults), recovery])
+    saved = torch.load(stop.value.checkpoint, weights_only=True)
+    assert bits(saved["state_dict"]) == bits(fit(steps=step).model.state_dict())
+    return [item.verdict for item in recovery.incidents if item.step == step]
+
+
 @pytest.mark.parametrize(
     ("earlier", "wrong_attempts"),
     [([], [0, 1]), ([], [0, 2]), ([], [0, 2, 4]), ([15], [0, 1]), ([15], [1, 2]), ([15], [0, 1, 3, 5])],
@@ -19,12 +28,7 @@ STOPS = r"two different results, each more than once.*persistent"
 def test_a_wrong_result_that_wins_a_vote_is_not_blamed_on_the_data(earlier, wrong_attempts):
     faults = [gradient_fault(step) for step in earlier]
     faults += [gradient_fault(18, attempt=attempt, element=5) for attempt in wrong_attempts]
-    recovery = DualRecovery()
-    with pytest.raises(UnrecoverableFault, match=STOPS) as stop:
-        fit([FaultInjector(faults), recovery])
-    assert not any(item.step == 18 and item.verdict == "reproducible" for item in recovery.incidents)
-    saved = torch.load(stop.value.checkpoint, weights_only=True)
-    assert bits(saved["state_dict"]) == bits(fit(steps=18).model.state_dict())
+    assert "reproducible" not in verdicts_of_a_clean_stop(faults, 18)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -64,15 +68,6 @@ def test_a_hard_step_on_probation_is_kept_whatever_strikes_its_replays_once(stru
 def nan_fault(step, attempt=0, element=5, **options):
     place = {"site": "activation", "module": "blocks.0.mlp", "element": element}
     return Fault(step=step, attempt=attempt, corruption=lambda values, _: values * math.nan, **place, **options)
-
-
-def verdicts_of_a_clean_stop(faults, step):
-    recovery = DualRecovery()
-    with pytest.raises(UnrecoverableFault, match=STOPS) as stop:
-        fit([FaultInjector(faults), recovery])
-    saved = torch.load(stop.value.checkpoint, weights_only=True)
-    assert bits(saved["state_dict"]) == bits(fit(steps=step).model.state_dict())
-    return [item.verdict for item in recovery.incidents if item.step == step]
 
 
 @pytest.mark.parametrize("wrong_attempts", [[0, 2], [1, 2]])
